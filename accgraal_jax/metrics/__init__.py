@@ -1,0 +1,53 @@
+"""Learned approximations M of the inverse Hessian.
+
+Every metric has a diagonal, in which the epochs of the recursion run. The dense and
+limited-memory metrics add a full matrix, which gives the quasi-Newton steps ("leaps").
+The Euclidean metric is `None`.
+"""
+
+from accgraal_jax import vectors
+from accgraal_jax.metrics.dense import Dense
+from accgraal_jax.metrics.diagonal import Diagonal
+from accgraal_jax.metrics.limited_memory import LimitedMemory
+from accgraal_jax.vectors import Vector
+
+Metric = Diagonal | Dense | LimitedMemory | None
+
+NAMES = (None, "auto", "diagonal", "dense", "limited_memory")
+DENSE_LIMIT = 4096
+_AUTO_DENSE = 256
+_AUTO_DENSE_WITH_FACES = 128  # each variable on a face costs a rank-one update a step
+
+
+def check(name: object, memory: object) -> None:
+    if name not in NAMES:
+        raise ValueError(f"Unknown metric {name!r}. Use one of {NAMES}.")
+    if memory is not None and not (isinstance(memory, int) and 1 <= memory <= 1000):
+        raise ValueError(f"memory must be an integer from 1 to 1000, got {memory!r}.")
+
+
+def create(
+    name: str | None, x: Vector, memory: int | None, *, faces: bool, work: float | None = None
+) -> Metric:
+    """An unseeded metric for unknowns like x.
+
+    `work` is the objective's arithmetic per unknown, if known: a costly objective pays for
+    more pairs. `faces` says that steps will be confined by bounds or an L1 penalty.
+    """
+    size = vectors.size(x)
+    if name == "auto":
+        limit = _AUTO_DENSE_WITH_FACES if faces else _AUTO_DENSE
+        name = "dense" if size <= limit and memory is None else "limited_memory"
+    if name is None:
+        return None
+    if name == "diagonal":
+        return Diagonal.empty(x)
+    if name == "limited_memory":
+        pairs = 10 if work is None else int(min(max(work / 16, 2), 32))
+        return LimitedMemory.empty(x, memory or pairs)
+    if size > DENSE_LIMIT:
+        raise ValueError(
+            f"metric='dense' is limited to {DENSE_LIMIT} unknowns, got {size}. "
+            "Use metric='limited_memory' or 'auto'."
+        )
+    return Dense.empty(x)

@@ -1,0 +1,103 @@
+"""The limited-memory BFGS metric in compact form, for many unknowns."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accgraal_jax import vectors
+from accgraal_jax.metrics.diagonal import Secant, learn_diagonal, revise_diagonal
+from accgraal_jax.records import Record
+from accgraal_jax.vectors import Vector
+import os
+V=os.environ.get
+
+
+class LimitedMemory(Record):
+    """M = (I - SᵀR⁻ᵀY) D (I - YᵀR⁻¹S) + SᵀR⁻ᵀR⁻¹S.
+
+    The rows of S and Y are a ring of recent pairs, D is the diagonal, and R holds ⟨sᵢ, yⱼ⟩
+    for i no newer than j.
+    """
+
+    diagonal: Vector
+    S: Vector
+    Y: Vector
+    R_inverse: Array
+    newest: Array
+
+    @classmethod
+    def empty(cls, x: Vector, memory: int) -> Self:
+        def rows() -> Vector:
+            return jax.tree.map(lambda x: jnp.broadcast_to(jnp.zeros_like(x), (memory, *x.shape)), x)
+
+        return cls(
+            diagonal=jax.tree.map(jnp.ones_like, x),
+            S=rows(),
+            Y=rows(),
+            R_inverse=jnp.zeros((memory, memory), vectors.real_dtype(x)),
+            newest=jnp.zeros((), jnp.int32),
+        )
+
+    def learn(self, pair: Secant) -> Self:
+        memory = len(self.R_inverse)
+        s, y = pair.s, pair.y
+        if V("CONJ"):
+            ls, ly = jax.tree.map(lambda rows: rows[self.newest], (self.S, self.Y))
+            a, b = vectors.sums(lambda s, y, ls, ly: (s * ly, y * ls), s, y, ls, ly)
+            left = 1 - a * b
+            ok = (jnp.abs(a - b) < float(V("CONJ")) * jnp.sqrt(jnp.abs(left))) & (left > float(V("LEFT",1e-4))) & (a*b>0) & (self.R_inverse[self.newest,self.newest]>0)
+            a, b, c = jnp.where(ok, a, 0), jnp.where(ok, b, 0), jnp.where(ok, lax.rsqrt(left), 1)
+            s = vectors.scale(c, vectors.add_scaled(s, -a, ls))
+            y = vectors.scale(c, vectors.add_scaled(y, -b, ly))
+            if V("CD"): pair = pair._replace(s=s, y=y)
+        slot = (self.newest + 1) % memory
+
+        def store(rows: Array, new: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(rows, new, slot, 0)
+
+        S, Y = jax.tree.map(store, (self.S, self.Y), (s, y))
+        # Dropping the oldest pair zeroes its row and column; the new pair adds a column.
+        here = jnp.arange(memory) == slot
+        kept = jnp.where(here[:, None] | here[None, :] | pair.forget, 0, self.R_inverse)
+        column = jnp.where(here, 1, -jnp.sum(kept * _project(S, y)[None, :], axis=1))
+        return self.replace(
+            diagonal=learn_diagonal(self.diagonal, pair),
+            S=S,
+            Y=Y,
+            R_inverse=jnp.where(here[None, :] & pair.usable, column[:, None], kept),
+            newest=slot,
+        )
+
+    def revise(self, estimate: Vector) -> Self:
+        """Take in an independent estimate of the diagonal."""
+        return self.replace(diagonal=revise_diagonal(self.diagonal, estimate))
+
+    def apply(self, v: Vector) -> Vector:
+        p = jnp.sum(self.R_inverse * _project(self.S, v)[None, :], axis=1)
+        w = vectors.mul(self.diagonal, vectors.sub(v, _combine(p, self.Y)))
+        q = jnp.sum(self.R_inverse * (p - _project(self.Y, w))[:, None], axis=0)
+        return vectors.add_scaled(w, 1.0, _combine(q, self.S))
+
+    def descend_within(self, slope: Vector, lower: Vector, upper: Vector) -> Vector:
+        """A quasi-Newton move of the free variables and a diagonal move of those at a limit.
+
+        The caller clips the move to [lower, upper].
+        """
+        plain = jax.tree.map(lambda d, r: -d * r, self.diagonal, slope)
+        free = jax.tree.map(lambda d, low, high: (low < d) & (d < high), plain, lower, upper)
+        full = self.apply(jax.tree.map(lambda free, r: jnp.where(free, -r, 0), free, slope))
+        return jax.tree.map(jnp.where, free, full, plain)
+
+
+def _project(rows: Vector, v: Vector) -> Array:
+    """The inner product of each row with v."""
+    parts = jax.tree.map(
+        lambda rows, v: jnp.tensordot(rows, v, v.ndim, precision="highest"), rows, v
+    )
+    return jax.tree.reduce(jnp.add, parts)
+
+
+def _combine(weights: Array, rows: Vector) -> Vector:
+    return jax.tree.map(lambda rows: jnp.tensordot(weights, rows, 1, precision="highest"), rows)

@@ -1,0 +1,74 @@
+"""Penalties and constraints for `prox=`.
+
+A strength is a scalar, an array with one weight per entry, or a pytree prefix of the
+parameters: `{"w": 0.1, "b": 0.0}` leaves an intercept unpenalised. Strengths may be traced.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from accgraal_jax.records import Record
+
+__all__ = ["custom", "elastic_net", "group_lasso", "l1", "projection"]
+
+
+class ElasticNet(Record):
+    l1: Any
+    l2: Any
+
+
+class GroupLasso(Record):
+    strength: Any
+    groups: Any
+
+
+class Custom(Record):
+    prox: Callable[..., Any]
+    penalty: Callable[..., Any] | None  # None for a projection
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def l1(strength: Any = 1.0) -> ElasticNet:
+    """The lasso penalty Σ strength·|x|. It can be combined with `bounds`."""
+    return ElasticNet(l1=strength, l2=None)
+
+
+def elastic_net(l1: Any, l2: Any) -> ElasticNet:
+    """The penalty Σ l1·|x| + ½ Σ l2·x². It can be combined with `bounds`.
+
+    scikit-learn's `alpha` and `l1_ratio` are `l1=alpha*l1_ratio, l2=alpha*(1-l1_ratio)`.
+    """
+    return ElasticNet(l1=l1, l2=l2)
+
+
+def group_lasso(strength: Any, groups: Any = None) -> GroupLasso:
+    """The penalty Σ ‖strength·x‖₂ over groups of entries.
+
+    Args:
+        strength: As for `l1`. Where it varies within a group, the largest is used.
+        groups: Integer labels that broadcast to each leaf, or a pytree prefix of them. Entries
+            of one leaf with equal labels form a group: for the rows of a matrix, use
+            `np.arange(rows)[:, None]`. By default each leaf is one group.
+    """
+    return GroupLasso(strength=strength, groups=groups)
+
+
+def projection(project: Callable[..., Any], *args: Any, **kwargs: Any) -> Custom:
+    """Keep x in a convex set, given its Euclidean projection `project(x, *args, **kwargs)`.
+
+    Any convex member of `optax.projections` fits. One that needs no arguments can be passed
+    as `prox=` itself.
+    """
+    return Custom(prox=project, penalty=None, args=args, kwargs=kwargs)
+
+
+def custom(prox: Callable[..., Any], penalty: Callable[..., Any], *args: Any) -> Custom:
+    """Your own convex penalty h.
+
+    Args:
+        prox: `prox(v, step, *args)` returns the x that minimises step·h(x) + ½‖x - v‖².
+        penalty: `penalty(x, *args)` returns h(x), which decides whether a step is kept.
+        *args: Passed to both. They may be traced and differentiated.
+    """
+    return Custom(prox=prox, penalty=penalty, args=args, kwargs={})

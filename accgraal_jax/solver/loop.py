@@ -1,0 +1,250 @@
+"""The solver's loop: steps, broken by surveys, which deliver the verdict."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accgraal_jax import binding, vectors
+from accgraal_jax.method.one_call import OneCallState
+from accgraal_jax.records import Record
+from accgraal_jax.solver import survey
+from accgraal_jax.solver.monitor import Monitor
+from accgraal_jax.solver.problem import Problem
+from accgraal_jax.solver.solution import History
+from accgraal_jax.solver.status import RUNNING, Status
+from accgraal_jax.solver.steppers import PaperRun
+from accgraal_jax.solver.survey import Findings
+import os
+V=os.environ.get
+
+
+class SolverState(Record):
+    """All that is needed to continue a run."""
+
+    method: OneCallState | PaperRun
+    monitor: Monitor
+    status: Array
+    survey_due: Array
+    candidate: Array  # whether the run believes that it has converged
+    next_survey: Array  # the monitor's age at the next routine survey
+    interval: Array
+    caution: Array  # shrinks the error at which the run believes so, after each false alarm
+    strikes: Array  # failed surveys in a row at the rounding floor
+    value_scale: Array  # the size of the terms that may have cancelled in f
+
+
+class Run(Record):
+    state: SolverState
+    steps: Array
+    evals: Array
+    products: Array
+    history: History | None
+
+
+def default_tol(dtype: Any) -> float:
+    return 1e-6 if jnp.finfo(dtype).bits == 64 else 3e-4
+
+
+@dataclass(frozen=True)
+class Loop:
+    problem: Problem
+    stepper: Any
+    tol: Array
+    gtol: Array | None
+    max_steps: Array
+    hessian_from: float  # the age from which surveys form the Hessian
+    first_survey: int
+    interval: int
+    report: Callable[[Run], None] | None = None
+
+    def start(self, history: History | None = None) -> Run:
+        x, zero = self.problem.x0, jnp.zeros((), jnp.int32)
+        state = SolverState(
+            method=self.stepper.init(x),
+            monitor=Monitor.start(x),
+            status=zero + jnp.where(binding.is_valid(self.problem.penalty), RUNNING, Status.BAD_BOUNDS).astype(jnp.int32),
+            survey_due=jnp.zeros((), bool),
+            candidate=jnp.zeros((), bool),
+            next_survey=zero + self.first_survey,
+            interval=zero + self.interval,
+            caution=jnp.ones_like(self.tol),
+            strikes=zero,
+            value_scale=jnp.zeros_like(self.tol),
+        )
+        # The evaluation at x0 is step 0.
+        return Run(state=state, steps=zero - 1, evals=zero, products=zero, history=history)
+
+    def resume(self, saved: SolverState, history: History | None) -> Run:
+        """Continue if the problem is as it was at x̄. If not, start again from there."""
+        fresh, best, penalty = self.start(history), saved.method.best, self.problem.penalty
+        x = best.x if penalty is None else penalty.project(best.x)
+        now = self.problem.evaluate(x)
+        size = vectors.length(vectors.mul(saved.monitor.unit, self.stepper.residual(saved.method)))
+        change = vectors.length(vectors.mul(saved.monitor.unit, vectors.sub(now.grad, best.grad)))
+        same = (
+            (saved.method.count > 0)
+            & (abs(now.value - best.value) <= 8 * self.problem.value_eps * abs(best.value))
+            & (change + abs(size - saved.monitor.residual) <= 1e-3 * size)
+            & (vectors.length(vectors.sub(x, best.x)) <= 8 * jnp.finfo(size.dtype).eps * vectors.length(x))
+        )
+        # An earlier verdict is not taken on trust: tol may have changed.
+        kept = saved.replace(status=fresh.state.status, survey_due=saved.survey_due | (saved.status != RUNNING))
+        method = self.stepper.carry_over(saved.method.replace(best=best.replace(x=x)))
+        restarted = fresh.state.replace(method=method)
+        run = fresh.replace(
+            state=vectors.where(same, kept, restarted),
+            steps=jnp.where(same, 0, fresh.steps),
+            evals=fresh.evals + 1,
+        )
+        return self._record(run)
+
+    def is_active(self, run: Run) -> Array:
+        return (run.state.status == RUNNING) & (run.steps < self.max_steps)
+
+    def finish(self, run: Run) -> Run:
+        return lax.while_loop(self.is_active, self.round, run)
+
+    def round(self, run: Run, most_steps: int | None = None) -> Run:
+        """Step until a survey is due, then make it.
+
+        Under `vmap`, lanes wait for each other here, so one survey serves them all. A loop that
+        runs at most once is a branch that costs nothing when no lane takes it.
+        """
+        first = run.steps
+
+        def stepping(run: Run) -> Array:
+            in_time = True if most_steps is None else run.steps < first + most_steps
+            return self.is_active(run) & ~run.state.survey_due & in_time
+
+        def surveying(forms_hessian: bool) -> Callable[[Run], Array]:
+            return lambda run: (
+                self.is_active(run)
+                & run.state.survey_due
+                & ((run.state.monitor.age >= self.hessian_from) == forms_hessian)
+            )
+
+        run = lax.while_loop(stepping, self._step, run)
+        if self.hessian_from > 0:
+            run = lax.while_loop(surveying(False), self._survey_by_probes, run)
+        if self.hessian_from < float("inf"):
+            run = lax.while_loop(surveying(True), self._survey_by_hessian, run)
+        return run
+
+    def _step(self, run: Run) -> Run:
+        state = run.state
+        limits = jnp.finfo(self.tol.dtype)
+        eps = max(self.problem.value_eps, float(limits.eps))
+        noise = 16 * eps * (state.value_scale + abs(state.method.best.value))
+        method, seen = self.stepper.step(state.method, noise)
+        best, residual = method.best, self.stepper.residual(method)
+        size = survey.magnitude(self.problem, best.x, self.tol)
+        penalty = 0.0 if self.problem.penalty is None else self.problem.penalty.value(best.x)
+        monitor, stage_ended = state.monitor.observe(best.x, size, best.value + penalty, residual, seen)
+
+        candidate = stage_ended & (monitor.error <= state.caution * self._target(monitor))
+        candidate |= monitor.residual == 0
+        due = candidate | (monitor.floor_hits >= 3) | monitor.stuck | (monitor.age >= state.next_survey)
+        status = jnp.where(seen.x_length > limits.max**0.5 * jnp.maximum(1, 0), Status.NO_MINIMISER, RUNNING)
+        status = jnp.where((monitor.stride > 0) | (monitor.wander > 0), status, RUNNING)
+        if self.gtol is not None:
+            status = jnp.where(vectors.norm(residual) <= self.gtol, Status.SMALL_GRADIENT, status)
+        state = state.replace(
+            method=method,
+            monitor=monitor,
+            status=jnp.where(method.count > 0, status, Status.BAD_START).astype(jnp.int32),
+            survey_due=due,
+            candidate=candidate,
+            strikes=jnp.where(stage_ended, 0, state.strikes),
+            interval=jnp.where(stage_ended & (self.first_survey == 0), self.interval, state.interval),
+            value_scale=jnp.where(monitor.age == 1, abs(best.value), state.value_scale),
+        )
+        run = run.replace(state=state, steps=run.steps + 1, evals=run.evals + self.stepper.evaluations)
+        return self._record(run)
+
+    def _target(self, monitor: Monitor) -> Array:
+        """The estimated error at which to ask for a verdict.
+
+        Probes cannot see a weak direction that mixes the unknowns, so without a Hessian the run
+        goes on until that direction's gradient would stand out: by default, to the floor.
+        """
+        dtype = self.tol.dtype
+        floor = 16 * jnp.finfo(dtype).eps
+        strict = jnp.where(self.tol <= 1.01 * default_tol(dtype), floor, 10 * self.tol**2)
+        return jnp.minimum(self.tol, jnp.where(monitor.age >= self.hessian_from, self.tol, strict))
+
+    def _survey_by_hessian(self, run: Run) -> Run:
+        found = survey.by_hessian(self.problem, run.state.method.best, self.tol)
+        return self._judge(run, found, found.error <= self.tol)
+
+    def _survey_by_probes(self, run: Run) -> Run:
+        state, monitor = run.state, run.state.monitor
+        on_floor = (monitor.floor_hits > 0) & (3 * jnp.maximum(monitor.error, monitor.wander) <= self.tol)
+        believed = state.candidate & (monitor.error <= self._target(monitor)) | on_floor
+        found = survey.by_probes(self.problem, state.method.best, self.tol, 8 * monitor.age, ~believed)
+        return self._judge(run, found, believed & (found.error <= self.tol))
+
+    def _judge(self, run: Run, found: Findings, confirmed: Array) -> Run:
+        state, monitor, best = run.state, run.state.monitor, run.state.method.best
+        eps = jnp.finfo(self.tol.dtype).eps
+        unit = jax.tree.map(lambda new, old: jnp.where((new > 0) & (new < jnp.inf), new, old), found.unit, monitor.unit)
+        residual = self.stepper.residual(state.method)
+        energy, pull, extent, start = vectors.sums(
+            lambda x, u, r, x0: ((x / u) ** 2, abs(x * r), abs(x), abs(x0)), best.x, unit, residual, self.problem.x0
+        )
+        strikes = jnp.where(monitor.floor_hits >= 3, state.strikes + 1, state.strikes)
+        stationary = monitor.residual == 0
+        hopeless = monitor.stuck | (strikes >= 2)
+
+        # Down an exponential tail, each stage is as long as the last until the gradient is lost.
+        escaping = (monitor.drift >= 3) & (found.flat | (found.error * extent > monitor.stride / 100))
+        no_minimiser = escaping & stationary | hopeless & (
+            (monitor.drift >= 8) | (eps * extent > jnp.maximum(1, start))
+        )
+        # No error is small relative to x = 0. There, x need only be lost in the gradient's noise.
+        tiny = 100 * eps * jnp.maximum(vectors.size(best.x), start)
+        at_zero = hopeless & (extent <= tiny) & (extent > 0) & (pull >= energy / 100) & ~found.flat
+        exact = stationary if self.problem.penalty is None else False
+        success = (confirmed | at_zero | exact) & ~escaping
+        status = jnp.select(
+            [success, no_minimiser, hopeless], [Status.SUCCESS, Status.NO_MINIMISER, Status.STALLED], RUNNING
+        )
+
+        routine = monitor.age >= state.next_survey
+        method = self.stepper.reseed(state.method, unit, found, state.candidate | (monitor.age == 1))
+        state = state.replace(
+            method=method,
+            monitor=monitor.in_units(unit, self.stepper.residual(method)).replace(
+                floor_hits=jnp.where((monitor.floor_hits >= 3) & (status == RUNNING), 0, monitor.floor_hits)
+            ),
+            status=status.astype(jnp.int32),
+            survey_due=jnp.zeros_like(state.survey_due),
+            next_survey=monitor.age + state.interval,
+            interval=jnp.where(routine, jnp.minimum(2 * state.interval, 2**28), state.interval),
+            caution=jnp.where(state.candidate & ~success, state.caution / float(V("CAUT",3)), state.caution),
+            strikes=strikes,
+            value_scale=jnp.where(jnp.isfinite(energy) & (monitor.age > 1), energy, state.value_scale),
+        )
+        run = run.replace(state=state, steps=run.steps + 1, evals=run.evals + 1, products=run.products + found.products)
+        return self._record(run)
+
+    def _record(self, run: Run) -> Run:
+        if self.report is not None:
+            self.report(run)
+        if run.history is None:
+            return run
+        method = run.state.method
+        step_size, curvature, restart = self.stepper.trace(method)
+        penalty = 0.0 if self.problem.penalty is None else self.problem.penalty.value(method.best.x)
+        entry = History(
+            value=method.best.value + penalty,
+            grad_norm=vectors.norm(self.stepper.residual(method)),
+            step_size=step_size,
+            curvature=curvature,
+            restart=restart,
+        )
+        index = jnp.maximum(run.steps, 0)
+        return run.replace(history=jax.tree.map(lambda log, new: log.at[index].set(new), run.history, entry))

@@ -1,0 +1,116 @@
+"""The user's call, traced once into a function of the working vector."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from accgraal_jax import binding, vectors
+from accgraal_jax.layout import Layout
+from accgraal_jax.method.penalty import Penalty, ridge
+from accgraal_jax.method.segment import Point
+from accgraal_jax.vectors import Vector
+
+
+class Call(NamedTuple):
+    """The arguments of `minimize` that may hold arrays."""
+
+    x0: Any
+    args: tuple[Any, ...]
+    bounds: tuple[Any, Any] | None
+    prox: binding.Spec
+    tol: Any
+    gtol: Any
+    max_steps: Any
+    state: Any = None
+
+
+class Hoisted:
+    """A traced function, as `apply(data, *args)`: all that it closed over is in `data`."""
+
+    def __init__(self, function: Callable[..., Any], *example: Any) -> None:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
+        self.jaxpr, self.data = closed.jaxpr, list(closed.consts)
+        self._structure = jax.tree.structure(shapes)
+
+    def apply(self, data: list[Any], *args: Any) -> Any:
+        outputs = jax.core.eval_jaxpr(self.jaxpr, data, *jax.tree.leaves(args))
+        return self._structure.unflatten(outputs)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimise `smooth` + `penalty` from x0."""
+
+    smooth: Callable[[Vector], Array]
+    penalty: Penalty | None
+    x0: Vector
+    value_eps: float  # the precision in which the objective computes its value
+    work: float  # the objective's arithmetic per unknown, roughly
+
+    def evaluate(self, x: Vector) -> Point:
+        value, grad = jax.value_and_grad(self.smooth)(x)
+        return Point(x=x, value=value, grad=grad)
+
+
+def objective(fun: Callable[..., Any], has_aux: bool, call: Call, layout: Layout) -> Callable[[Vector], tuple[Array, Any]]:
+    """`fun` on the working vector, as (value, aux), with its output checked."""
+
+    def evaluate(x: Vector) -> tuple[Array, Any]:
+        output = fun(layout.unpack(x), *call.args)
+        if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+            raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
+        value, aux = output if has_aux else (output, None)
+        if not isinstance(value, jax.Array | float | int):
+            raise TypeError(
+                f"fun must return a scalar, got a {type(value).__name__}. If it returns "
+                "(value, aux), pass has_aux=True."
+            )
+        if jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            raise TypeError(
+                f"fun must return a real floating-point scalar, got {jax.typeof(value)}. "
+                "Reduce it, for example with jnp.sum."
+            )
+        return jnp.asarray(value), aux
+
+    return evaluate
+
+
+def pose(fun: Callable[..., Any], has_aux: bool, call: Call) -> Problem:
+    """The problem, cut off from differentiation: derivatives come from `implicit`."""
+    layout = Layout(call.x0, "x0")
+    bounds, prox, x0 = jax.tree.map(_detach, (call.bounds, call.prox, layout.pack(call.x0)))
+    penalty = binding.bind(bounds, prox, layout)
+    traced = Hoisted(lambda x: objective(fun, has_aux, call, layout)(x)[0], x0)
+    data = jax.tree.map(_detach, traced.data)
+
+    def smooth(x: Vector) -> Array:
+        return traced.apply(data, x).astype(layout.dtype) + ridge(penalty, x)
+
+    return Problem(
+        smooth=smooth,
+        penalty=penalty,
+        x0=x0 if penalty is None else penalty.project(x0),
+        value_eps=float(jnp.finfo(traced.jaxpr.outvars[0].aval.dtype).eps),
+        work=_work(traced.jaxpr) / vectors.size(x0),
+    )
+
+
+def _detach(leaf: Any) -> Any:
+    return jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+
+
+def _work(jaxpr: Jaxpr) -> float:
+    """The entries that the operations touch, with matrix products counted in full."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        inner = sum(map(_work, jaxprs_in_params(equation.params)))
+        sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*equation.invars, *equation.outvars)]
+        products = math.sqrt(math.prod(sizes)) / 4 if equation.primitive.name == "dot_general" else 0
+        total += inner * equation.params.get("length", 1) or max(*sizes, products, 0)
+    return total

@@ -1,0 +1,119 @@
+"""Arithmetic on pytrees seen as vectors, leaf by leaf, with no flattened copy."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Vector = Any
+Scalar = Array | float
+T = TypeVar("T")
+
+_LONGEST_RUN = 1024  # entries added one after another; more would lose digits in float32
+
+
+def add_scaled(x: Vector, factor: Scalar, direction: Vector) -> Vector:
+    """x + factor * direction."""
+    return jax.tree.map(lambda x, d: x + factor * d, x, direction)
+
+
+def blend(weight: Scalar, x: Vector, z: Vector) -> Vector:
+    """weight * x + (1 - weight) * z, exact where the two agree."""
+    return jax.tree.map(lambda x, z: z + weight * (x - z), x, z)
+
+
+def scale(factor: Scalar, x: Vector) -> Vector:
+    return jax.tree.map(lambda x: factor * x, x)
+
+
+def sub(x: Vector, z: Vector) -> Vector:
+    return jax.tree.map(operator.sub, x, z)
+
+
+def mul(x: Vector, z: Vector) -> Vector:
+    return jax.tree.map(operator.mul, x, z)
+
+
+def where(condition: Array, if_true: T, if_false: T) -> T:
+    """Select between two pytrees with one scalar condition."""
+    return jax.tree.map(
+        lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false
+    )
+
+
+def cast_like(x: Vector, model: Vector) -> Vector:
+    return jax.tree.map(lambda x, model: x.astype(model.dtype), x, model)
+
+
+def size(x: Vector) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(x))
+
+
+def real_dtype(x: Vector) -> jnp.dtype:
+    """The dtype of scalars that go with x: real, and at least float32."""
+    dtypes = [jnp.finfo(leaf.dtype).dtype for leaf in jax.tree.leaves(x)]
+    return max([jnp.dtype("float32"), *dtypes], key=lambda dtype: dtype.itemsize)
+
+
+def product(a: Array, b: Array) -> Array:
+    """One term of the real inner product."""
+    return (a.conj() * b).real
+
+
+def sums(terms: Callable[..., tuple[Array, ...]], *vectors: Vector) -> tuple[Array, ...]:
+    """Total each of the entrywise `terms(*entries)`, in one pass over memory."""
+    dtype = real_dtype(vectors[0])
+    leaves = zip(*(jax.tree.leaves(vector) for vector in vectors))
+    totals = [_totals([term.astype(dtype) for term in terms(*entries)]) for entries in leaves]
+    return tuple(sum(parts[1:], parts[0]) for parts in zip(*totals))
+
+
+def _totals(terms: list[Array]) -> tuple[Array, ...]:
+    count = terms[0].size
+    # Rows must not straddle devices, or a sharded leaf would be gathered.
+    per_device = count // math.gcd(count, jax.device_count())
+    run = max(d for d in range(1, _LONGEST_RUN + 1) if per_device % d == 0)
+    ragged = count > _LONGEST_RUN and run < 8
+    if len(terms) == 1 or ragged or any(any(jax.typeof(t).sharding.spec) for t in terms):
+        return tuple(jnp.sum(term) for term in terms)
+    shape = (count,) if count <= _LONGEST_RUN else (count // run, run)
+    rows = lax.reduce(
+        tuple(term.reshape(shape) for term in terms),
+        (terms[0].dtype.type(0),) * len(terms),
+        lambda left, right: tuple(map(lax.add, left, right)),
+        (len(shape) - 1,),
+    )
+    return tuple(jnp.sum(row) for row in rows)
+
+
+def dot(x: Vector, z: Vector) -> Array:
+    return sums(lambda x, z: (product(x, z),), x, z)[0]
+
+
+def length(x: Vector) -> Array:
+    """The 1-norm, which unlike the 2-norm neither overflows nor underflows before x does."""
+    return sums(lambda x: (abs(x),), x)[0]
+
+
+def largest(x: Vector) -> Array:
+    """The largest magnitude of an entry, with NaN counted as infinite."""
+    sizes = [jnp.where(jnp.isnan(leaf), jnp.inf, abs(leaf)) for leaf in jax.tree.leaves(x)]
+    return functools.reduce(jnp.maximum, [jnp.max(leaf, initial=0) for leaf in sizes])
+
+
+def norm(x: Vector) -> Array:
+    """The 2-norm, safe from overflow."""
+    unit = length(x)
+    scaled = scale(ratio(1.0, unit, 0.0), x)
+    return unit * jnp.sqrt(dot(scaled, scaled))
+
+
+def ratio(top: Scalar, bottom: Array, otherwise: Scalar = jnp.inf) -> Array:
+    """top / bottom where bottom is positive."""
+    positive = bottom > 0
+    return jnp.where(positive, top / jnp.where(positive, bottom, 1), otherwise)
