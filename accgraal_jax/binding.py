@@ -23,10 +23,8 @@ Spec = specs.ElasticNet | specs.GroupLasso | specs.Custom | None
 
 def normalise(bounds: Any, prox: Any) -> tuple[tuple[Any, Any] | None, Spec]:
     """Check what can be checked before the unknowns are known, and make arrays of lists."""
-    if isinstance(prox, functools.partial):
-        prox = _as_projection(prox.func, prox) if not prox.args else _as_projection(prox, prox)
-    elif callable(prox):
-        prox = _as_projection(prox, prox)
+    if callable(prox):
+        prox = _as_projection(prox)
     if not isinstance(prox, Spec):
         raise TypeError(f"prox must come from ag.prox or be a projection function, got {prox!r}.")
     prox = inputs.as_arrays(prox, "prox")
@@ -43,8 +41,8 @@ def normalise(bounds: Any, prox: Any) -> tuple[tuple[Any, Any] | None, Spec]:
     return inputs.as_arrays(tuple(bounds), "bounds"), prox
 
 
-def _as_projection(function: Callable[..., Any], given: Callable[..., Any]) -> specs.Custom:
-    parameters = inspect.signature(given).parameters.values()
+def _as_projection(function: Callable[..., Any]) -> specs.Custom:
+    parameters = inspect.signature(function).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
     if len(required) != 1:
         raise TypeError(
@@ -52,8 +50,9 @@ def _as_projection(function: Callable[..., Any], given: Callable[..., Any]) -> s
             "ag.prox.projection(function, *args) to give it more, or "
             "ag.prox.custom(prox, penalty) for a proximal map prox(v, step)."
         )
-    keywords = given.keywords if function is not given else {}  # type: ignore[attr-defined]
-    return specs.projection(function, **keywords)
+    if isinstance(function, functools.partial) and not function.args:
+        return specs.projection(function.func, **function.keywords)  # so that they are traced
+    return specs.projection(function)
 
 
 def check_order(bounds: tuple[Any, Any] | None, layout: Layout) -> None:

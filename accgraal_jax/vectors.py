@@ -79,7 +79,7 @@ def _totals(terms: list[Array]) -> tuple[Array, ...]:
     per_device = count // math.gcd(count, jax.device_count())
     run = max(d for d in range(1, _LONGEST_RUN + 1) if per_device % d == 0)
     ragged = count > _LONGEST_RUN and run < 8
-    if len(terms) == 1 or ragged or any(any(jax.typeof(t).sharding.spec) for t in terms):
+    if ragged or any(any(jax.typeof(t).sharding.spec) for t in terms):
         return tuple(jnp.sum(term) for term in terms)
     shape = (count,) if count <= _LONGEST_RUN else (count // run, run)
     rows = lax.reduce(
@@ -93,6 +93,11 @@ def _totals(terms: list[Array]) -> tuple[Array, ...]:
 
 def dot(x: Vector, z: Vector) -> Array:
     return sums(lambda x, z: (product(x, z),), x, z)[0]
+
+
+def times(matrix: Array, v: Array) -> Array:
+    """A matrix-vector product at full precision, which GPUs and TPUs do not give by default."""
+    return jnp.matmul(matrix, v, precision="highest")
 
 
 def length(x: Vector) -> Array:

@@ -43,7 +43,7 @@ def create(
     if name == "diagonal":
         return Diagonal.empty(x)
     if name == "limited_memory":
-        pairs = 10 if work is None else int(min(max(work / 16, 2), 32))
+        pairs = 10 if work is None else int(min(max(work / 32, 1), 64))
         return LimitedMemory.empty(x, memory or pairs)
     if size > DENSE_LIMIT:
         raise ValueError(

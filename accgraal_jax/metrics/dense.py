@@ -29,16 +29,13 @@ class Dense(Record):
     def learn(self, pair: Secant) -> Self:
         s, y = _flat(pair.s), _flat(pair.y)
         M = jnp.where(pair.forget, jnp.diag(_flat(self.diagonal)), self.matrix)
-        My = _times(M, y)
+        My = vectors.times(M, y)
         yMy = jnp.sum(y * My)
         # BFGS is slow to mend a metric that is too small, so scale it up first.
         growth = jnp.where(pair.unscaled, 1 / yMy, jnp.clip(pair.stiffness, 1, float(V("GROW",1e3))))
         growth = jnp.where(pair.usable & (yMy > 0), growth, 1)
         half = (1 + growth * yMy) / 2 * s - growth * My
         matrix = growth * M + (jnp.outer(s, half) + jnp.outer(half, s))
-        if V("PHI"):
-            v = s - My / jnp.where(yMy > 0, yMy, 1)
-            matrix = matrix + float(V("PHI")) * growth * yMy * jnp.outer(v, v)
         return self.replace(diagonal=learn_diagonal(self.diagonal, pair), matrix=matrix)
 
     def revise(self, estimate: Vector) -> Self:
@@ -49,7 +46,7 @@ class Dense(Record):
 
     def apply(self, v: Vector) -> Vector:
         flat, unravel = ravel_pytree(v)
-        return unravel(_times(self.matrix, flat))
+        return unravel(vectors.times(self.matrix, flat))
 
     def descend_within(self, slope: Vector, lower: Vector, upper: Vector) -> Vector:
         """A move d in [lower, upper] that lowers the model ⟨slope, d⟩ + ½⟨d, M⁻¹d⟩.
@@ -78,7 +75,7 @@ class Dense(Record):
             rest = jnp.where(free, (1 - fraction) * (rest - pivot * jnp.sum(jnp.where(k, rest, 0))), 0)
             return M - jnp.outer(pivot, column), d, rest, free, room(d, rest, free)
 
-        d, rest, free = 0 * r, -_times(self.matrix, jnp.where(held, 0, r)), r == r
+        d, rest, free = 0 * r, -vectors.times(self.matrix, jnp.where(held, 0, r)), r == r
         start = (self.matrix, d, rest, free, room(d, rest, free))
         _, d, rest, _, _ = lax.while_loop(lambda carry: jnp.min(carry[-1]) < 1, pin, start)
         return unravel(d + rest)
@@ -86,8 +83,3 @@ class Dense(Record):
 
 def _flat(v: Vector) -> Array:
     return ravel_pytree(v)[0]
-
-
-def _times(matrix: Array, v: Array) -> Array:
-    # Unlike a matrix product, this fuses, and keeps full precision on every backend.
-    return jnp.sum(matrix * v[None, :], axis=1)

@@ -1,5 +1,6 @@
 """The limited-memory BFGS metric in compact form, for many unknowns."""
 
+import operator
 from typing import Self
 
 import jax
@@ -10,8 +11,8 @@ from accgraal_jax import vectors
 from accgraal_jax.metrics.diagonal import Secant, learn_diagonal, revise_diagonal
 from accgraal_jax.records import Record
 from accgraal_jax.vectors import Vector
-import os
-V=os.environ.get
+
+_UNROLLED = 4  # so few rows go faster as elementwise work, which fuses with its neighbours
 
 
 class LimitedMemory(Record):
@@ -42,16 +43,8 @@ class LimitedMemory(Record):
 
     def learn(self, pair: Secant) -> Self:
         memory = len(self.R_inverse)
+        pair = self._conjugate(pair)
         s, y = pair.s, pair.y
-        if V("CONJ"):
-            ls, ly = jax.tree.map(lambda rows: rows[self.newest], (self.S, self.Y))
-            a, b = vectors.sums(lambda s, y, ls, ly: (s * ly, y * ls), s, y, ls, ly)
-            left = 1 - a * b
-            ok = (jnp.abs(a - b) < float(V("CONJ")) * jnp.sqrt(jnp.abs(left))) & (left > float(V("LEFT",1e-4))) & (a*b>0) & (self.R_inverse[self.newest,self.newest]>0)
-            a, b, c = jnp.where(ok, a, 0), jnp.where(ok, b, 0), jnp.where(ok, lax.rsqrt(left), 1)
-            s = vectors.scale(c, vectors.add_scaled(s, -a, ls))
-            y = vectors.scale(c, vectors.add_scaled(y, -b, ly))
-            if V("CD"): pair = pair._replace(s=s, y=y)
         slot = (self.newest + 1) % memory
 
         def store(rows: Array, new: Array) -> Array:
@@ -68,6 +61,22 @@ class LimitedMemory(Record):
             Y=Y,
             R_inverse=jnp.where(here[None, :] & pair.usable, column[:, None], kept),
             newest=slot,
+        )
+
+    def _conjugate(self, pair: Secant) -> Secant:
+        """Where f looks quadratic, make the pair conjugate to the one before it.
+
+        That is the pair that an exact line search would have given, so on a quadratic even one
+        pair of memory gives conjugate gradients.
+        """
+        last_s, last_y = jax.tree.map(lambda rows: rows[self.newest], (self.S, self.Y))
+        a, b = vectors.sums(lambda s, y, ls, ly: (s * ly, y * ls), pair.s, pair.y, last_s, last_y)
+        left = 1 - a * b  # ⟨s, y⟩ after the correction
+        symmetric = ((a - b) ** 2 < 0.01 * left) & (a * b > 0) & (left > 1e-4)
+        a, b, left = (jnp.where(symmetric, v, off) for v, off in ((a, 0), (b, 0), (left, 1)))
+        return pair._replace(
+            s=vectors.scale(lax.rsqrt(left), vectors.add_scaled(pair.s, -a, last_s)),
+            y=vectors.scale(lax.rsqrt(left), vectors.add_scaled(pair.y, -b, last_y)),
         )
 
     def revise(self, estimate: Vector) -> Self:
@@ -93,6 +102,8 @@ class LimitedMemory(Record):
 
 def _project(rows: Vector, v: Vector) -> Array:
     """The inner product of each row with v."""
+    if _memory(rows) <= _UNROLLED:
+        return jnp.stack(vectors.sums(lambda v, *rows: tuple(row * v for row in rows), v, *_each(rows)))
     parts = jax.tree.map(
         lambda rows, v: jnp.tensordot(rows, v, v.ndim, precision="highest"), rows, v
     )
@@ -100,4 +111,14 @@ def _project(rows: Vector, v: Vector) -> Array:
 
 
 def _combine(weights: Array, rows: Vector) -> Vector:
+    if _memory(rows) <= _UNROLLED:
+        return jax.tree.map(lambda *rows: sum(w * row for w, row in zip(weights, rows)), *_each(rows))
     return jax.tree.map(lambda rows: jnp.tensordot(weights, rows, 1, precision="highest"), rows)
+
+
+def _memory(rows: Vector) -> int:
+    return len(jax.tree.leaves(rows)[0])
+
+
+def _each(rows: Vector) -> list[Vector]:
+    return [jax.tree.map(operator.itemgetter(i), rows) for i in range(_memory(rows))]

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax import vectors
-from accgraal_jax.method.penalty import Penalty
 from accgraal_jax.vectors import Vector
 
 Operator = Callable[[Vector], Vector]
@@ -40,26 +39,27 @@ def _require_rules(derivative: Operator, x: Vector) -> None:
     jax.eval_shape(jax.vmap(derivative), jax.tree.map(lambda x: x[None], x))
 
 
-def reduced(hessian: Operator, penalty: Penalty, x: Vector, grad: Vector, steps: Vector) -> tuple[Vector, Operator, Operator]:
-    """The prox-gradient point, the prox's derivative P there, and the reduced Hessian K.
+def reduced_hessian(H: Operator, P: Operator, steps: Vector) -> Operator:
+    """K, from the Hessian H and the prox's derivative P.
 
     The optimality condition x = prox(x - steps·∇f(x)) linearises to (I - P + P·steps·H)d = b.
     With d = b + Pz this is the symmetric system Kz = P(b/steps - Hb).
     """
-    landing, P = linearise(lambda v: penalty.prox(v, steps), vectors.sub(x, vectors.mul(steps, grad)))
 
     def K(z: Vector) -> Vector:
         free = P(z)
         bent = jax.tree.map(jnp.divide, vectors.sub(z, free), steps)
-        return P(vectors.add_scaled(bent, 1.0, hessian(free)))
+        return P(vectors.add_scaled(bent, 1.0, H(free)))
 
-    return landing, P, K
+    return K
 
 
 class Inverse(NamedTuple):
     matrix: Array
     flat: Array  # whether some direction has no curvature, to rounding
     resolved: Array  # whether such directions stand clearly apart from the others
+    flat_direction: Array  # one of them
+    least_curvature: Array  # what that direction could show from its own inaccuracy
 
 
 def invert(hessian: Array, unit: Array, flat_pivot: Array, ignored: Array) -> Inverse:
@@ -85,7 +85,13 @@ def invert(hessian: Array, unit: Array, flat_pivot: Array, ignored: Array) -> In
 
     A = unit[:, None] * (hessian + hessian.T) / 2 * unit[None, :]
     A, _, pivots = lax.fori_loop(0, size, sweep, (A, jnp.diag(A), 0 * unit - 1))
-    flat = jnp.any((pivots <= noise) & ~ignored)
+    flat = (pivots <= noise) & ~ignored
     weakest = jnp.min(jnp.where(pivots > noise, pivots, 1))
-    matrix = -unit[:, None] * (A + A.T) / 2 * unit[None, :]
-    return Inverse(matrix, flat, ~flat | (weakest > 100 * noise))
+    direction = flat_pivot * jnp.sum(A * jnp.where(flat, 2 + jnp.sin(index.astype(A.dtype)), 0)[None, :], axis=1)
+    return Inverse(
+        matrix=-unit[:, None] * (A + A.T) / 2 * unit[None, :],
+        flat=jnp.any(flat),
+        resolved=~jnp.any(flat) | (weakest > 100 * noise),
+        flat_direction=unit * direction,
+        least_curvature=(noise**2 / weakest) * jnp.sum(direction**2),
+    )

@@ -21,6 +21,9 @@ from accgraal_jax.solver.survey import Findings
 import os
 V=os.environ.get
 
+FEW = int(V("FEW",40))  # up to this many unknowns, a Hessian costs about as much as a few steps
+HESSIAN_LIMIT = 256
+
 
 class SolverState(Record):
     """All that is needed to continue a run."""
@@ -56,10 +59,8 @@ class Loop:
     tol: Array
     gtol: Array | None
     max_steps: Array
-    hessian_from: float  # the age from which surveys form the Hessian
     first_survey: int
-    interval: int
-    report: Callable[[Run], None] | None = None
+    interval: int  # steps without a tenfold fall of the residual before a routine survey
 
     def start(self, history: History | None = None) -> Run:
         x, zero = self.problem.x0, jnp.zeros((), jnp.int32)
@@ -78,9 +79,9 @@ class Loop:
         # The evaluation at x0 is step 0.
         return Run(state=state, steps=zero - 1, evals=zero, products=zero, history=history)
 
-    def resume(self, saved: SolverState, history: History | None) -> Run:
+    def resume(self, saved: SolverState, fresh: Run) -> Run:
         """Continue if the problem is as it was at x̄. If not, start again from there."""
-        fresh, best, penalty = self.start(history), saved.method.best, self.problem.penalty
+        best, penalty = saved.method.best, self.problem.penalty
         x = best.x if penalty is None else penalty.project(best.x)
         now = self.problem.evaluate(x)
         size = vectors.length(vectors.mul(saved.monitor.unit, self.stepper.residual(saved.method)))
@@ -105,9 +106,6 @@ class Loop:
     def is_active(self, run: Run) -> Array:
         return (run.state.status == RUNNING) & (run.steps < self.max_steps)
 
-    def finish(self, run: Run) -> Run:
-        return lax.while_loop(self.is_active, self.round, run)
-
     def round(self, run: Run, most_steps: int | None = None) -> Run:
         """Step until a survey is due, then make it.
 
@@ -124,13 +122,13 @@ class Loop:
             return lambda run: (
                 self.is_active(run)
                 & run.state.survey_due
-                & ((run.state.monitor.age >= self.hessian_from) == forms_hessian)
+                & (self._forms_hessian(run.state) == forms_hessian)
             )
 
         run = lax.while_loop(stepping, self._step, run)
-        if self.hessian_from > 0:
+        if self._size > FEW:
             run = lax.while_loop(surveying(False), self._survey_by_probes, run)
-        if self.hessian_from < float("inf"):
+        if self._size <= HESSIAN_LIMIT:
             run = lax.while_loop(surveying(True), self._survey_by_hessian, run)
         return run
 
@@ -145,9 +143,10 @@ class Loop:
         penalty = 0.0 if self.problem.penalty is None else self.problem.penalty.value(best.x)
         monitor, stage_ended = state.monitor.observe(best.x, size, best.value + penalty, residual, seen)
 
-        candidate = stage_ended & (monitor.error <= state.caution * self._target(monitor))
+        candidate = stage_ended & (monitor.error <= state.caution * self._target)
         candidate |= monitor.residual == 0
-        due = candidate | (monitor.floor_hits >= 3) | monitor.stuck | (monitor.age >= state.next_survey)
+        next_survey = jnp.where(stage_ended, monitor.age + self.interval, state.next_survey)
+        due = candidate | (monitor.floor_hits >= 3) | monitor.stuck | (monitor.age >= next_survey)
         status = jnp.where(seen.x_length > limits.max**0.5 * jnp.maximum(1, 0), Status.NO_MINIMISER, RUNNING)
         status = jnp.where((monitor.stride > 0) | (monitor.wander > 0), status, RUNNING)
         if self.gtol is not None:
@@ -159,31 +158,53 @@ class Loop:
             survey_due=due,
             candidate=candidate,
             strikes=jnp.where(stage_ended, 0, state.strikes),
-            interval=jnp.where(stage_ended & (self.first_survey == 0), self.interval, state.interval),
+            next_survey=next_survey,
+            interval=jnp.where(stage_ended, self.interval, state.interval),
             value_scale=jnp.where(monitor.age == 1, abs(best.value), state.value_scale),
         )
         run = run.replace(state=state, steps=run.steps + 1, evals=run.evals + self.stepper.evaluations)
         return self._record(run)
 
-    def _target(self, monitor: Monitor) -> Array:
+    @property
+    def _size(self) -> int:
+        return vectors.size(self.problem.x0)
+
+    @property
+    def _strict(self) -> Array:
+        """At the default tolerance and below, no cost is spared on the verdict."""
+        return self.tol <= 1.01 * default_tol(self.tol.dtype)
+
+    def _forms_hessian(self, state: SolverState) -> Array | bool:
+        if FEW < self._size <= HESSIAN_LIMIT:
+            return self._strict | ~state.candidate
+        return self._size <= FEW
+
+    @property
+    def _target(self) -> Array:
         """The estimated error at which to ask for a verdict.
 
         Probes cannot see a weak direction that mixes the unknowns, so without a Hessian the run
         goes on until that direction's gradient would stand out: by default, to the floor.
         """
-        dtype = self.tol.dtype
-        floor = 16 * jnp.finfo(dtype).eps
-        strict = jnp.where(self.tol <= 1.01 * default_tol(dtype), floor, 10 * self.tol**2)
-        return jnp.minimum(self.tol, jnp.where(monitor.age >= self.hessian_from, self.tol, strict))
+        if self._size <= FEW:
+            return self.tol
+        floor = self.tol if self._size <= HESSIAN_LIMIT else 16 * jnp.finfo(self.tol.dtype).eps
+        return jnp.minimum(self.tol, jnp.where(self._strict, floor, 10 * self.tol**2))
 
     def _survey_by_hessian(self, run: Run) -> Run:
-        found = survey.by_hessian(self.problem, run.state.method.best, self.tol)
+        run = lax.optimization_barrier(run)
+        state, monitor = run.state, run.state.monitor
+        # An entry far below the size of x is held to its own size for as long as that helps.
+        exacting = self._strict & ~monitor.stuck & (monitor.floor_hits < 3)
+        slack = jnp.where(exacting, 10 / state.caution**2, jnp.inf)
+        found = survey.by_hessian(self.problem, state.method.best, self.tol, slack)
         return self._judge(run, found, found.error <= self.tol)
 
     def _survey_by_probes(self, run: Run) -> Run:
+        run = lax.optimization_barrier(run)
         state, monitor = run.state, run.state.monitor
         on_floor = (monitor.floor_hits > 0) & (3 * jnp.maximum(monitor.error, monitor.wander) <= self.tol)
-        believed = state.candidate & (monitor.error <= self._target(monitor)) | on_floor
+        believed = state.candidate & (monitor.error <= self._target) | on_floor
         found = survey.by_probes(self.problem, state.method.best, self.tol, 8 * monitor.age, ~believed)
         return self._judge(run, found, believed & (found.error <= self.tol))
 
@@ -232,8 +253,6 @@ class Loop:
         return self._record(run)
 
     def _record(self, run: Run) -> Run:
-        if self.report is not None:
-            self.report(run)
         if run.history is None:
             return run
         method = run.state.method

@@ -50,6 +50,7 @@ class Problem:
     smooth: Callable[[Vector], Array]
     penalty: Penalty | None
     x0: Vector
+    inputs: Any  # all that `smooth` and `penalty` depend on
     value_eps: float  # the precision in which the objective computes its value
     work: float  # the objective's arithmetic per unknown, roughly
 
@@ -96,6 +97,7 @@ def pose(fun: Callable[..., Any], has_aux: bool, call: Call) -> Problem:
         smooth=smooth,
         penalty=penalty,
         x0=x0 if penalty is None else penalty.project(x0),
+        inputs=(data, bounds, prox),
         value_eps=float(jnp.finfo(traced.jaxpr.outvars[0].aval.dtype).eps),
         work=_work(traced.jaxpr) / vectors.size(x0),
     )

@@ -1,4 +1,4 @@
-"""From the user's options to a loop that is ready to run, and from its end to a `Solution`."""
+"""From the user's options to a loop that is ready to run."""
 
 import math
 from collections.abc import Callable
@@ -12,14 +12,12 @@ from accgraal_jax.method.constants import one_call_constants, paper_constants
 from accgraal_jax.method.one_call import OneCall
 from accgraal_jax.method.paper import Paper
 from accgraal_jax.solver import problem as problems
-from accgraal_jax.solver.loop import Loop, default_tol
+from accgraal_jax.solver.loop import FEW, HESSIAN_LIMIT, Loop, Run, default_tol
 from accgraal_jax.solver.problem import Call
 from accgraal_jax.solver.steppers import OneCallStepper, PaperStepper
 import os
 V=os.environ.get
 
-_FEW = int(V("FEW",40))  # up to here a Hessian costs about as much as a few steps
-_HESSIAN_LIMIT = 256
 
 
 class Settings(NamedTuple):
@@ -30,7 +28,6 @@ class Settings(NamedTuple):
     variant: str
     metric: str | None
     memory: int | None
-    history: int | None = None  # its number of steps
 
 
 def build_loop(settings: Settings, call: Call) -> Loop:
@@ -45,14 +42,9 @@ def build_loop(settings: Settings, call: Call) -> Loop:
         metric = metrics.create(name, problem.x0, settings.memory, faces=faces, work=problem.work)
         stepper = OneCallStepper(OneCall(one_call_constants(), problem.penalty), problem, metric)
 
-    dense = isinstance(metric, metrics.Dense)
-    if size <= _FEW:
-        hessian_from, first_survey = 0.0, 0 if metric is not None else 64
-        interval = int(float(V("I0",3)) + size * float(V("I1",0.25))) if dense else 64
-    elif dense and size <= _HESSIAN_LIMIT:
-        hessian_from = first_survey = interval = size
-    else:
-        hessian_from, first_survey, interval = math.inf, 100, 200
+    # Where the metric can use a Hessian, survey as soon as a stage has cost about as much.
+    uses_hessian = isinstance(metric, metrics.Dense) and size <= HESSIAN_LIMIT
+    interval = int(float(V("I0",3)) + size * float(V("I1",0.15))) if uses_hessian else 100
     tol = default_tol(dtype) if call.tol is None else call.tol
     tol, gtol, max_steps = jax.lax.stop_gradient((tol, call.gtol, call.max_steps))
     return Loop(
@@ -61,7 +53,17 @@ def build_loop(settings: Settings, call: Call) -> Loop:
         tol=jnp.asarray(tol).astype(dtype),
         gtol=None if gtol is None else jnp.asarray(gtol).astype(dtype),
         max_steps=jnp.minimum(max_steps, 2**30).astype(jnp.int32),
-        hessian_from=hessian_from,
-        first_survey=first_survey,
+        first_survey=0 if metric is not None and size <= FEW else interval,
         interval=interval,
     )
+
+
+def follow_inputs(run: Run, loop: Loop) -> Run:
+    """The same run, with every leaf formally dependent on every input.
+
+    Under `shard_map`, or `vmap` over a sharded batch, a loop's carry must vary from the start as
+    it will later. The compiler removes these selects.
+    """
+    given = jax.tree.leaves((loop.problem.inputs, loop.tol, loop.gtol, loop.max_steps, run.state.method.best))
+    anything = jnp.any(jnp.stack([jnp.any(a == a) for a in given if isinstance(a, jax.core.Tracer)]))
+    return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), run)

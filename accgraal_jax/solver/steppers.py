@@ -75,6 +75,10 @@ class PaperRun(Record):
     best: Point
 
     @property
+    def metric(self) -> None:
+        return None
+
+    @property
     def count(self) -> Array:
         return self.paper.count
 

@@ -35,7 +35,7 @@ def magnitude(problem: Problem, x: Vector, tol: Array) -> Vector:
     return jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, problem.x0)
 
 
-def by_hessian(problem: Problem, best: Point, tol: Array) -> Findings:
+def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findings:
     """Form the Hessian. The error is the Newton step."""
     (x, unravel), grad = ravel_pytree(best.x), ravel_pytree(best.grad)[0]
     limits = jnp.finfo(x.dtype)
@@ -44,7 +44,7 @@ def by_hessian(problem: Problem, best: Point, tol: Array) -> Findings:
         return lambda v: ravel_pytree(operator(unravel(v)))[0]
 
     def matrix_of(operator: Operator) -> Array:
-        return jax.vmap(on_flat(operator))(jnp.eye(x.size, dtype=x.dtype) + 0 * x)
+        return jax.vmap(on_flat(operator))(jnp.eye(x.size, dtype=x.dtype))
 
     def units(diagonal: Array, slope: Array) -> Array:
         # Without curvature, a unit that makes the step as long as x; without a slope, any.
@@ -57,29 +57,58 @@ def by_hessian(problem: Problem, best: Point, tol: Array) -> Findings:
     flat_pivot = jnp.clip(30 * limits.eps / tol, limits.eps**0.5, 1)
     H = matrix_of(_hessian(problem, best.x))
     unit = units(jnp.diag(H), grad)
-    none = jnp.zeros_like(x, bool)
+    none, free = jnp.zeros_like(x, bool), lambda v: v
     if problem.penalty is None:
         solved = curvature.invert(H, unit, flat_pivot, none)
-        step, inverse = _times(solved.matrix, grad), solved.matrix
+        step, inverse = vectors.times(solved.matrix, grad), solved.matrix
     else:
         steps = problem.penalty.admit(unravel(unit**2))
-        hessian = lambda v: unravel(_times(H, ravel_pytree(v)[0]))  # noqa: E731
-        landing, P, K = curvature.reduced(hessian, problem.penalty, best.x, best.grad, steps)
+        hessian = lambda v: unravel(vectors.times(H, ravel_pytree(v)[0]))  # noqa: E731
+        prox = problem.penalty.prox
+        landing, P = curvature.linearise(lambda v: prox(v, steps), vectors.sub(best.x, vectors.mul(steps, best.grad)))
+        K = curvature.reduced_hessian(hessian, P, steps)
         b, free = x - ravel_pytree(landing)[0], on_flat(P)
-        pull = free(b / ravel_pytree(steps)[0] - _times(H, b))
+        pull = free(b / ravel_pytree(steps)[0] - vectors.times(H, b))
         reduced = matrix_of(K)
         held = jnp.diag(matrix_of(P)) == 0
         solved = curvature.invert(reduced, units(jnp.diag(reduced), pull), flat_pivot, held)
-        step, inverse = b + free(_times(solved.matrix, pull)), None
+        step, inverse = b + free(vectors.times(solved.matrix, pull)), None
         if isinstance(problem.penalty, Separable):
             inverse = curvature.invert(H, unit, flat_pivot, none).matrix
 
     # Each entry is judged against its own size plus the size of x in that entry's unit.
     size = ravel_pytree(magnitude(problem, best.x, tol))[0]
-    scale = size + jnp.minimum(jnp.max(size), unit * jnp.max(size / unit))
+    borrowed = jnp.minimum(jnp.max(size), unit * jnp.max(size / unit))
+    scale = size + jnp.where(abs(step) < size / 2, jnp.minimum(borrowed, slack * size), borrowed)
     error = vectors.largest(jnp.where(step == 0, 0, step / scale))
     error = jnp.where(solved.resolved, error, jnp.inf)
+    if x.dtype == jnp.float32:  # in float64, only condition numbers past 1e14 could pass for flat
+        direction = free(solved.flat_direction)
+
+        def check(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            curved = _is_curved(problem, best.x, unravel(direction), solved.least_curvature)
+            return jnp.where(curved, jnp.inf, error), ~carry[1]
+
+        error, _ = lax.while_loop(lambda c: c[1], check, (error, solved.flat & (error <= tol)))
     return Findings(unravel(unit), error, solved.flat, inverse, x.size)
+
+
+def _is_curved(problem: Problem, x: Vector, direction: Vector, least: Array) -> Array:
+    """Whether f curves along a direction that the Hessian's rounding shows as flat.
+
+    A product taken along the direction itself can be far more accurate than the matrix. It
+    counts if it comes out the same, three times, under different roundings.
+    """
+
+    def along(shift: Array) -> Array:
+        nearby = jax.tree.map(lambda x: x * (1 - 1e-5 * shift), x)
+        if problem.penalty is not None:
+            nearby = problem.penalty.project(nearby)
+        v = vectors.scale(1 + shift / 7, direction)
+        return vectors.dot(v, _hessian(problem, nearby)(v)) / (1 + shift / 7) ** 2
+
+    found = lax.map(along, jnp.arange(3, dtype=least.dtype))
+    return jnp.min(found) > jnp.maximum(least, 0.9 * jnp.max(found))
 
 
 def by_probes(problem: Problem, best: Point, tol: Array, seed: Array, thorough: Array) -> Findings:
@@ -127,10 +156,6 @@ def by_probes(problem: Problem, best: Point, tol: Array, seed: Array, thorough: 
 def _hessian(problem: Problem, x: Vector) -> Operator:
     confine = (lambda x: x) if problem.penalty is None else problem.penalty.project
     return curvature.linearise(jax.grad(problem.smooth), x, confine)[1]
-
-
-def _times(matrix: Array, v: Array) -> Array:
-    return jnp.sum(matrix * v[None, :], axis=1)
 
 
 def _random_signs(like: Vector, seed: Array) -> Vector:

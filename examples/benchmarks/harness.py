@@ -1,0 +1,141 @@
+"""Warm time to a fixed gap, with each solver stopping by its own rule."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from examples.benchmarks import solvers
+from examples.benchmarks.problems import Problem
+
+GAPS = {"float64": 1e-8, "float32": 1e-4}
+LADDER = 10 ** np.arange(2, -14.1, -0.5)
+MOST_STEPS = 20_000
+
+
+@dataclass
+class Result:
+    """`seconds` is None if the gap was not reached within the caps."""
+
+    seconds: float | None = None
+    tol: float | None = None
+    evals: float | None = None
+    hvps: float = 0
+    compile_seconds: float | None = None
+    megabytes: float | None = None
+
+
+def timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return jax.block_until_ready(call()), time.perf_counter() - start
+
+
+def interleaved(calls: dict[str, Callable[[], Any]], seconds: float = 0.25) -> dict[str, float]:
+    """Median times, taking turns: 3 to 51 runs each, as fit into `seconds` apiece."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(51):
+        for name, call in calls.items():
+            if turn < 3 and sum(times[name]) < 8 * seconds or sum(times[name]) < seconds:
+                times[name].append(timed(call)[1])
+    return {name: float(np.median(runs)) for name, runs in times.items()}
+
+
+def _over_lanes(problem: Problem, solve: Callable[..., Any], on_host: bool = False) -> Callable[..., Any]:
+    if not problem.lanes:
+        return solve
+    if on_host:  # a path, one penalty at a time
+        return lambda x0, args, l1, *rest: tuple(map(np.stack, zip(*(solve(x0, args, w, *rest) for w in l1))))
+    return jax.vmap(solve, (None, problem.axes, 0 if problem.is_path else None, None, None))
+
+
+def _gap_meter(problem: Problem) -> Callable[[Any], float]:
+    """The worst lane's (f(x) - f*) / (f(x₀) - f*), in float64."""
+
+    def total(x: Any, args: Any, l1: Any) -> Any:
+        return problem.fun(x, *args) + (0 if l1 is None else jnp.sum(l1 * abs(x)))
+
+    if problem.lanes:
+        total = jax.vmap(total, (0, problem.axes, 0 if problem.is_path else None))
+    total = jax.jit(total)
+    with jax.enable_x64():
+        data = jax.device_put((problem.args, problem.l1))
+        solve = jax.jit(_over_lanes(problem, solvers.ours(problem)))
+        answer = solve(problem.x0, *data, 1e-4 if problem.x0.size > 10**5 else 1e-7, MOST_STEPS)[0]
+        least = np.asarray(total(answer, *data))
+        span = np.asarray(total(np.broadcast_to(problem.x0, answer.shape), *data)) - least
+
+    def gap(x: Any) -> float:
+        with jax.enable_x64():
+            gaps = (np.asarray(total(np.asarray(x, float), *data)) - least) / np.maximum(span, 1e-300)
+        if problem.bounds is None and np.nanmin(gaps, initial=0) < -1e-9:
+            raise AssertionError(f"A solver beat the reference on {problem.name}.")
+        return float(np.max(gaps))
+
+    return gap
+
+
+def _loosest(run: Callable[..., Any], reached: Callable[[Any], bool], ladder: np.ndarray, cap: float) -> tuple[float, int, Any] | None:
+    """Bisect for the loosest tolerance that reaches the gap, with steps for `cap` seconds."""
+    run(0.0, 2)
+    trial = timed(lambda: run(0.0, 8))[1]
+    if trial < cap / 50:
+        trial = timed(lambda: run(0.0, 32))[1] / 4
+    steps = int(min(MOST_STEPS, max(8, 8 * cap / trial)))
+    found, low, high = None, 0, len(ladder)
+    while low < high:
+        middle = low + (high - low) // 3  # loose runs are cheap
+        (x, counts), seconds = timed(lambda: run(ladder[middle], steps))  # noqa: B023
+        if reached(x):
+            found, high = (float(ladder[middle]), steps, np.asarray(counts)), middle
+        elif seconds > cap or np.max(counts) >= steps:
+            break
+        else:
+            low = middle + 1
+    return found
+
+
+def measure(problem: Problem, dtypes: list[str], wanted: Callable[[str, str], bool], cap: float) -> dict[str, dict[str, Result]]:
+    """Results by dtype and solver. A solver gets `cap` seconds, or eight times ours if more."""
+    gap = _gap_meter(problem)
+    results = {}
+    for dtype in dtypes:
+        with jax.enable_x64(dtype == "float64"):
+            lineup = {name: s for name, s in solvers.lineup(problem).items() if wanted(name, dtype)}
+            results[dtype] = _compare(problem, lineup, lambda x: gap(x) <= GAPS[dtype], cap)  # noqa: B023
+    return results
+
+
+def _compare(problem: Problem, lineup: dict[str, solvers.Solve], reached: Callable[[Any], bool], cap: float) -> dict[str, Result]:
+    data = jax.tree.map(lambda a: jnp.asarray(a, float), (problem.x0, problem.args, problem.l1))
+    results, calls = {}, {}
+    for name, solve in lineup.items():
+        result = results[name] = Result()
+
+        def limits(tol: float, steps: int) -> tuple[Any, Any]:
+            return jnp.asarray(np.asarray(tol, data[0].dtype)), jnp.asarray(np.int32(steps))
+
+        if name not in (solvers.SWEEP, solvers.COORDINATE_DESCENT):
+            solve = _over_lanes(problem, solve, name in solvers.ON_HOST)
+        if name not in solvers.ON_HOST:
+            solve, result.compile_seconds = timed(lambda: jax.jit(solve).lower(*data, *limits(1, 1)).compile())  # noqa: B023
+            memory = solve.memory_analysis()
+            result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
+
+        ladder = LADDER[LADDER < 1] if name.startswith(solvers.OURS) else LADDER
+        found = _loosest(lambda *a: solve(*data, *limits(*a)), reached, ladder, 20 * cap if name == solvers.OURS else cap)  # noqa: B023
+        if found is None:
+            continue
+        result.tol, steps, counts = found
+        if name.startswith(solvers.OURS):
+            counts, result.hvps = counts[..., 0], float(counts[..., 1].mean())
+        result.evals = float(counts.mean())
+        calls[name] = lambda solve=solve, fixed=limits(result.tol, steps): solve(*data, *fixed)
+        if name == solvers.OURS:
+            cap = max(cap, 8 * timed(calls[name])[1])
+    for name, seconds in interleaved(calls).items():
+        results[name].seconds = seconds
+    return results
