@@ -3,12 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 Vector = Any
 Scalar = Array | float
@@ -37,6 +38,14 @@ def sub(x: Vector, z: Vector) -> Vector:
 
 def mul(x: Vector, z: Vector) -> Vector:
     return jax.tree.map(operator.mul, x, z)
+
+
+def divide(x: Vector, z: Vector) -> Vector:
+    return jax.tree.map(operator.truediv, x, z)
+
+
+def ravel(x: Vector) -> Array:
+    return ravel_pytree(x)[0]
 
 
 def where(condition: Array, if_true: T, if_false: T) -> T:
@@ -70,25 +79,24 @@ def sums(terms: Callable[..., tuple[Array, ...]], *vectors: Vector) -> tuple[Arr
     dtype = real_dtype(vectors[0])
     leaves = zip(*(jax.tree.leaves(vector) for vector in vectors))
     totals = [_totals([term.astype(dtype) for term in terms(*entries)]) for entries in leaves]
-    return tuple(sum(parts[1:], parts[0]) for parts in zip(*totals))
+    return totals[0] if len(totals) == 1 else _totals([jnp.stack(parts) for parts in zip(*totals)])
 
 
-def _totals(terms: list[Array]) -> tuple[Array, ...]:
+def _totals(terms: Sequence[Array]) -> tuple[Array, ...]:
     count = terms[0].size
     # Rows must not straddle devices, or a sharded leaf would be gathered.
     per_device = count // math.gcd(count, jax.device_count())
     run = max(d for d in range(1, _LONGEST_RUN + 1) if per_device % d == 0)
-    ragged = count > _LONGEST_RUN and run < 8
-    if ragged or any(any(jax.typeof(t).sharding.spec) for t in terms):
+    short = count <= _LONGEST_RUN
+    if not (short or run >= 8) or any(any(jax.typeof(t).sharding.spec) for t in terms):
         return tuple(jnp.sum(term) for term in terms)
-    shape = (count,) if count <= _LONGEST_RUN else (count // run, run)
     rows = lax.reduce(
-        tuple(term.reshape(shape) for term in terms),
+        tuple(term if short else term.reshape(-1, run) for term in terms),
         (terms[0].dtype.type(0),) * len(terms),
         lambda left, right: tuple(map(lax.add, left, right)),
-        (len(shape) - 1,),
+        range(terms[0].ndim) if short else (1,),
     )
-    return tuple(jnp.sum(row) for row in rows)
+    return tuple(rows) if short else _totals(rows)
 
 
 def dot(x: Vector, z: Vector) -> Array:

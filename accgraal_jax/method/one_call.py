@@ -19,8 +19,6 @@ from accgraal_jax.metrics import Dense, LimitedMemory, Metric
 from accgraal_jax.metrics.diagonal import Secant
 from accgraal_jax.records import Record
 from accgraal_jax.vectors import Scalar, Vector
-import os
-V=os.environ.get
 
 
 class OneCallState(Record):
@@ -92,7 +90,7 @@ class OneCall:
 
         if _leaps(state):
             leaping = state.restarting & state.watchdog.allows_restart
-            x_tilde, epoch, planned, promise = lax.cond(leaping, by_leap, in_epoch)
+            x_tilde, epoch, planned, promise = vectors.where(leaping, by_leap(), in_epoch())
         else:
             x_tilde, epoch, planned, promise = in_epoch()
         return x_tilde, state.replace(epoch=epoch, planned=planned, promise=promise)
@@ -107,7 +105,8 @@ class OneCall:
     ) -> tuple[OneCallState, Segment]:
         """Take in the evaluation at x̃. `finite` is false if its value was given and is not.
 
-        A rise in value above `clear_rise` is rejected, whatever the gradients say.
+        A rise in value above `clear_rise` is rejected, whatever the gradients say. The segment
+        that comes back holds the change of f + h at x̄ as its rise.
         """
         seeded = state.count > 0
         seen = segment.measure(state.best, point, state.grad_length, self._diagonal(state), value_eps)
@@ -140,7 +139,7 @@ class OneCall:
         restarting |= wanted & watchdog.allows_restart & self.restarts
         metric, first_step = self._learn(state, point, seen, accepted, seeded & restarting & ~wild)
         reach = restart.next_reach(seen.length, state.planned, accepted, new.wild_run)
-        reach = jnp.where((state.count == 1) & accepted, float(V("OPEN",1e3)) * reach, reach)
+        reach = jnp.where((state.count == 1) & accepted, 1e3 * reach, reach)
         return new.replace(
             metric=metric,
             watchdog=watchdog,
@@ -148,7 +147,7 @@ class OneCall:
             first_step=jnp.where(seeded, first_step, opening_step),
             first_residual=jnp.where(restarting, gap, state.first_residual),
             reach=jnp.where(seeded, reach, opening_reach),
-        ), seen
+        ), seen._replace(rise=jnp.where(accepted & seeded, seen.rise + penalty_rise, 0))
 
     def _opening(self, seen: Segment) -> tuple[Array, Array]:
         """The first step and the reach of the first epoch."""

@@ -5,8 +5,6 @@ from jax import Array
 
 from accgraal_jax.method.segment import Segment
 from accgraal_jax.records import Record
-import os
-V=os.environ.get
 
 _FIRST_WINDOW = 64
 
@@ -36,7 +34,7 @@ class Watchdog(Record):
 
 def is_wild(segment: Segment, accepted: Array) -> Array:
     """Whether a move went so far that it says nothing about f near x̄."""
-    return ~accepted & (segment.bend > float(V("WILD",20)) * abs(segment.slope))
+    return ~accepted & (segment.bend > 20 * abs(segment.slope))
 
 
 def next_reach(length: Array, planned: Array, accepted: Array, wild_run: Array) -> Array:
@@ -46,5 +44,5 @@ def next_reach(length: Array, planned: Array, accepted: Array, wild_run: Array) 
     """
     planned = jnp.where(planned > 0, planned, length)
     moved = jnp.where(length > 0, jnp.fmin(length, planned), planned)
-    shrink = jnp.where(wild_run > 0, 0.2 ** jnp.minimum(wild_run, 8).astype(length.dtype), float(V("SHR",0.5)))
-    return jnp.where(accepted, float(V("REACH",4)) * jnp.maximum(length, planned), shrink * moved)
+    shrink = jnp.where(wild_run > 0, 0.2 ** jnp.minimum(wild_run, 8).astype(length.dtype), 0.5)
+    return jnp.where(accepted, 4 * jnp.maximum(length, planned), shrink * moved)

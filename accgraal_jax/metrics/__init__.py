@@ -15,6 +15,7 @@ Metric = Diagonal | Dense | LimitedMemory | None
 
 NAMES = (None, "auto", "diagonal", "dense", "limited_memory")
 DENSE_LIMIT = 4096
+_CACHED = 2**13  # vectors this short stay in cache, so that more pairs cost little
 _AUTO_DENSE = 256
 _AUTO_DENSE_WITH_FACES = 128  # each variable on a face costs a rank-one update a step
 
@@ -43,7 +44,8 @@ def create(
     if name == "diagonal":
         return Diagonal.empty(x)
     if name == "limited_memory":
-        pairs = 10 if work is None else int(min(max(work / 32, 1), 64))
+        least = 1 if size > _CACHED else 8
+        pairs = 10 if work is None else int(min(max(work / 32, least), 64))
         return LimitedMemory.empty(x, memory or pairs)
     if size > DENSE_LIMIT:
         raise ValueError(

@@ -10,9 +10,7 @@ from jax.flatten_util import ravel_pytree
 from accgraal_jax import vectors
 from accgraal_jax.metrics.diagonal import Secant, learn_diagonal, revise_diagonal
 from accgraal_jax.records import Record
-from accgraal_jax.vectors import Vector
-import os
-V=os.environ.get
+from accgraal_jax.vectors import Vector, ravel
 
 
 class Dense(Record):
@@ -27,21 +25,23 @@ class Dense(Record):
         return cls(diagonal=jax.tree.map(jnp.ones_like, x), matrix=matrix)
 
     def learn(self, pair: Secant) -> Self:
-        s, y = _flat(pair.s), _flat(pair.y)
-        M = jnp.where(pair.forget, jnp.diag(_flat(self.diagonal)), self.matrix)
+        s, y = ravel(pair.s), ravel(pair.y)
+        M = self.matrix
         My = vectors.times(M, y)
         yMy = jnp.sum(y * My)
         # BFGS is slow to mend a metric that is too small, so scale it up first.
-        growth = jnp.where(pair.unscaled, 1 / yMy, jnp.clip(pair.stiffness, 1, float(V("GROW",1e3))))
+        growth = jnp.where(pair.unscaled, 1 / yMy, jnp.clip(pair.stiffness, 1, 1e3))
         growth = jnp.where(pair.usable & (yMy > 0), growth, 1)
         half = (1 + growth * yMy) / 2 * s - growth * My
         matrix = growth * M + (jnp.outer(s, half) + jnp.outer(half, s))
+        plain = jnp.eye(s.size, dtype=s.dtype) * ravel(self.diagonal)[None, :]
+        matrix = jnp.where(pair.forget, plain, matrix)
         return self.replace(diagonal=learn_diagonal(self.diagonal, pair), matrix=matrix)
 
     def revise(self, estimate: Vector) -> Self:
         """Take in an independent estimate of the diagonal."""
         diagonal = revise_diagonal(self.diagonal, estimate)
-        raised = jnp.maximum(_flat(diagonal) - _flat(self.diagonal), 0)
+        raised = jnp.maximum(ravel(diagonal) - ravel(self.diagonal), 0)
         return self.replace(diagonal=diagonal, matrix=self.matrix + jnp.diag(raised))
 
     def apply(self, v: Vector) -> Vector:
@@ -54,7 +54,7 @@ class Dense(Record):
         It heads for the model's minimiser and pins each variable that reaches a limit.
         """
         r, unravel = ravel_pytree(slope)
-        low, high = _flat(lower), _flat(upper)
+        low, high = ravel(lower), ravel(upper)
         index = jnp.arange(r.size)
         held = ((low == 0) & (r >= 0)) | ((high == 0) & (r <= 0))
 
@@ -79,7 +79,3 @@ class Dense(Record):
         start = (self.matrix, d, rest, free, room(d, rest, free))
         _, d, rest, _, _ = lax.while_loop(lambda carry: jnp.min(carry[-1]) < 1, pin, start)
         return unravel(d + rest)
-
-
-def _flat(v: Vector) -> Array:
-    return ravel_pytree(v)[0]

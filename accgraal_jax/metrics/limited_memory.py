@@ -26,6 +26,7 @@ class LimitedMemory(Record):
     S: Vector
     Y: Vector
     R_inverse: Array
+    last: tuple[Vector, Vector]  # the newest rows; reading them from the ring would copy it
     newest: Array
 
     @classmethod
@@ -38,6 +39,7 @@ class LimitedMemory(Record):
             S=rows(),
             Y=rows(),
             R_inverse=jnp.zeros((memory, memory), vectors.real_dtype(x)),
+            last=jax.tree.map(jnp.zeros_like, (x, x)),
             newest=jnp.zeros((), jnp.int32),
         )
 
@@ -54,12 +56,13 @@ class LimitedMemory(Record):
         # Dropping the oldest pair zeroes its row and column; the new pair adds a column.
         here = jnp.arange(memory) == slot
         kept = jnp.where(here[:, None] | here[None, :] | pair.forget, 0, self.R_inverse)
-        column = jnp.where(here, 1, -jnp.sum(kept * _project(S, y)[None, :], axis=1))
+        column = jnp.where(here, 1, -vectors.times(kept, _project(S, y)))
         return self.replace(
             diagonal=learn_diagonal(self.diagonal, pair),
             S=S,
             Y=Y,
             R_inverse=jnp.where(here[None, :] & pair.usable, column[:, None], kept),
+            last=(s, y),
             newest=slot,
         )
 
@@ -69,7 +72,7 @@ class LimitedMemory(Record):
         That is the pair that an exact line search would have given, so on a quadratic even one
         pair of memory gives conjugate gradients.
         """
-        last_s, last_y = jax.tree.map(lambda rows: rows[self.newest], (self.S, self.Y))
+        last_s, last_y = self.last
         a, b = vectors.sums(lambda s, y, ls, ly: (s * ly, y * ls), pair.s, pair.y, last_s, last_y)
         left = 1 - a * b  # ⟨s, y⟩ after the correction
         symmetric = ((a - b) ** 2 < 0.01 * left) & (a * b > 0) & (left > 1e-4)
@@ -84,9 +87,9 @@ class LimitedMemory(Record):
         return self.replace(diagonal=revise_diagonal(self.diagonal, estimate))
 
     def apply(self, v: Vector) -> Vector:
-        p = jnp.sum(self.R_inverse * _project(self.S, v)[None, :], axis=1)
+        p = vectors.times(self.R_inverse, _project(self.S, v))
         w = vectors.mul(self.diagonal, vectors.sub(v, _combine(p, self.Y)))
-        q = jnp.sum(self.R_inverse * (p - _project(self.Y, w))[:, None], axis=0)
+        q = vectors.times(self.R_inverse.T, p - _project(self.Y, w))
         return vectors.add_scaled(w, 1.0, _combine(q, self.S))
 
     def descend_within(self, slope: Vector, lower: Vector, upper: Vector) -> Vector:

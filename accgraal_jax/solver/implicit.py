@@ -14,7 +14,7 @@ from accgraal_jax.method.segment import Point
 from accgraal_jax.metrics import Dense, LimitedMemory, Metric
 from accgraal_jax.solver.curvature import Operator, reduced_hessian
 from accgraal_jax.solver.problem import Hoisted
-from accgraal_jax.vectors import Vector
+from accgraal_jax.vectors import Vector, divide
 
 
 def differentiable(
@@ -73,9 +73,6 @@ def _solve(
     """Solve (I - P + P·steps·H)d = b. NaN unless the run succeeded and the residual is small."""
     K, unit = reduced_hessian(H, P, steps), jax.tree.map(jnp.sqrt, steps)
     eps = float(jnp.finfo(vectors.real_dtype(b)).eps)
-
-    def divide(v: Vector, by: Vector) -> Vector:
-        return jax.tree.map(jnp.divide, v, by)
 
     def scaled_K(z: Vector) -> Vector:
         return vectors.mul(unit, K(vectors.mul(unit, z)))

@@ -18,11 +18,10 @@ from accgraal_jax.solver.solution import History
 from accgraal_jax.solver.status import RUNNING, Status
 from accgraal_jax.solver.steppers import PaperRun
 from accgraal_jax.solver.survey import Findings
-import os
-V=os.environ.get
+from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT, by_hessian
+from accgraal_jax.solver.probe_survey import by_probes, look_for_weak_directions
 
-FEW = int(V("FEW",40))  # up to this many unknowns, a Hessian costs about as much as a few steps
-HESSIAN_LIMIT = 256
+_FLOOR_HITS = 3
 
 
 class SolverState(Record):
@@ -36,7 +35,7 @@ class SolverState(Record):
     next_survey: Array  # the monitor's age at the next routine survey
     interval: Array
     caution: Array  # shrinks the error at which the run believes so, after each false alarm
-    strikes: Array  # failed surveys in a row at the rounding floor
+    floor_limit: Array  # the monitor's floor hits at which to survey
     value_scale: Array  # the size of the terms that may have cancelled in f
 
 
@@ -73,7 +72,7 @@ class Loop:
             next_survey=zero + self.first_survey,
             interval=zero + self.interval,
             caution=jnp.ones_like(self.tol),
-            strikes=zero,
+            floor_limit=zero + _FLOOR_HITS,
             value_scale=jnp.zeros_like(self.tol),
         )
         # The evaluation at x0 is step 0.
@@ -109,8 +108,7 @@ class Loop:
     def round(self, run: Run, most_steps: int | None = None) -> Run:
         """Step until a survey is due, then make it.
 
-        Under `vmap`, lanes wait for each other here, so one survey serves them all. A loop that
-        runs at most once is a branch that costs nothing when no lane takes it.
+        Under `vmap`, lanes wait for each other here, so one survey serves them all.
         """
         first = run.steps
 
@@ -118,18 +116,12 @@ class Loop:
             in_time = True if most_steps is None else run.steps < first + most_steps
             return self.is_active(run) & ~run.state.survey_due & in_time
 
-        def surveying(forms_hessian: bool) -> Callable[[Run], Array]:
-            return lambda run: (
-                self.is_active(run)
-                & run.state.survey_due
-                & (self._forms_hessian(run.state) == forms_hessian)
-            )
-
         run = lax.while_loop(stepping, self._step, run)
+        due, by_matrix = self.is_active(run) & run.state.survey_due, self._forms_hessian(run.state)
         if self._size > FEW:
-            run = lax.while_loop(surveying(False), self._survey_by_probes, run)
+            run = survey.only_if(due & jnp.logical_not(by_matrix), self._survey_by_probes, run)
         if self._size <= HESSIAN_LIMIT:
-            run = lax.while_loop(surveying(True), self._survey_by_hessian, run)
+            run = survey.only_if(due & by_matrix, self._survey_by_hessian, run)
         return run
 
     def _step(self, run: Run) -> Run:
@@ -146,9 +138,10 @@ class Loop:
         candidate = stage_ended & (monitor.error <= state.caution * self._target)
         candidate |= monitor.residual == 0
         next_survey = jnp.where(stage_ended, monitor.age + self.interval, state.next_survey)
-        due = candidate | (monitor.floor_hits >= 3) | monitor.stuck | (monitor.age >= next_survey)
-        status = jnp.where(seen.x_length > limits.max**0.5 * jnp.maximum(1, 0), Status.NO_MINIMISER, RUNNING)
-        status = jnp.where((monitor.stride > 0) | (monitor.wander > 0), status, RUNNING)
+        floor_limit = jnp.where(stage_ended, _FLOOR_HITS, state.floor_limit)
+        due = candidate | (monitor.floor_hits >= floor_limit) | self._stuck(monitor) | (monitor.age >= next_survey)
+        runaway = (seen.rise < 0) & (seen.length > limits.max**0.5)
+        status = jnp.where(runaway, Status.NO_MINIMISER, RUNNING)
         if self.gtol is not None:
             status = jnp.where(vectors.norm(residual) <= self.gtol, Status.SMALL_GRADIENT, status)
         state = state.replace(
@@ -157,7 +150,7 @@ class Loop:
             status=jnp.where(method.count > 0, status, Status.BAD_START).astype(jnp.int32),
             survey_due=due,
             candidate=candidate,
-            strikes=jnp.where(stage_ended, 0, state.strikes),
+            floor_limit=floor_limit,
             next_survey=next_survey,
             interval=jnp.where(stage_ended, self.interval, state.interval),
             value_scale=jnp.where(monitor.age == 1, abs(best.value), state.value_scale),
@@ -174,6 +167,11 @@ class Loop:
         """At the default tolerance and below, no cost is spared on the verdict."""
         return self.tol <= 1.01 * default_tol(self.tol.dtype)
 
+    def _stuck(self, monitor: Monitor) -> Array:
+        """No progress for as long as the run took until its last progress."""
+        patience = 50 if self._size <= HESSIAN_LIMIT else 300
+        return monitor.age - monitor.record_age >= jnp.maximum(patience, monitor.record_age)
+
     def _forms_hessian(self, state: SolverState) -> Array | bool:
         if FEW < self._size <= HESSIAN_LIMIT:
             return self._strict | ~state.candidate
@@ -183,29 +181,30 @@ class Loop:
     def _target(self) -> Array:
         """The estimated error at which to ask for a verdict.
 
-        Probes cannot see a weak direction that mixes the unknowns, so without a Hessian the run
-        goes on until that direction's gradient would stand out: by default, to the floor.
+        Probes alone cannot see a weak direction that mixes the unknowns, so where they give the
+        verdict the run goes on until such a direction's gradient would stand out.
         """
-        if self._size <= FEW:
-            return self.tol
-        floor = self.tol if self._size <= HESSIAN_LIMIT else 16 * jnp.finfo(self.tol.dtype).eps
-        return jnp.minimum(self.tol, jnp.where(self._strict, floor, 10 * self.tol**2))
+        searched = self._strict | (self._size <= FEW)
+        return jnp.where(searched, self.tol, jnp.minimum(self.tol, 10 * self.tol**2))
 
     def _survey_by_hessian(self, run: Run) -> Run:
-        run = lax.optimization_barrier(run)
         state, monitor = run.state, run.state.monitor
         # An entry far below the size of x is held to its own size for as long as that helps.
-        exacting = self._strict & ~monitor.stuck & (monitor.floor_hits < 3)
-        slack = jnp.where(exacting, 10 / state.caution**2, jnp.inf)
-        found = survey.by_hessian(self.problem, state.method.best, self.tol, slack)
+        exacting = self._strict & ~self._stuck(monitor) & (monitor.floor_hits < _FLOOR_HITS)
+        slack = jnp.where(exacting, 3.0, jnp.inf)
+        found = by_hessian(self.problem, state.method.best, self.tol, slack)
         return self._judge(run, found, found.error <= self.tol)
 
     def _survey_by_probes(self, run: Run) -> Run:
-        run = lax.optimization_barrier(run)
         state, monitor = run.state, run.state.monitor
         on_floor = (monitor.floor_hits > 0) & (3 * jnp.maximum(monitor.error, monitor.wander) <= self.tol)
         believed = state.candidate & (monitor.error <= self._target) | on_floor
-        found = survey.by_probes(self.problem, state.method.best, self.tol, 8 * monitor.age, ~believed)
+        best, seed = state.method.best, 16 * monitor.age
+        found = by_probes(self.problem, best, self.tol, seed, ~believed)
+        if self._size > HESSIAN_LIMIT:
+            wanted = self._strict & believed & (found.error <= self.tol)
+            budget = 2 * monitor.age + 30
+            found = look_for_weak_directions(self.problem, best, self.tol, seed, found, state.method.metric, budget, wanted)
         return self._judge(run, found, believed & (found.error <= self.tol))
 
     def _judge(self, run: Run, found: Findings, confirmed: Array) -> Run:
@@ -216,9 +215,8 @@ class Loop:
         energy, pull, extent, start = vectors.sums(
             lambda x, u, r, x0: ((x / u) ** 2, abs(x * r), abs(x), abs(x0)), best.x, unit, residual, self.problem.x0
         )
-        strikes = jnp.where(monitor.floor_hits >= 3, state.strikes + 1, state.strikes)
         stationary = monitor.residual == 0
-        hopeless = monitor.stuck | (strikes >= 2)
+        hopeless = self._stuck(monitor)
 
         # Down an exponential tail, each stage is as long as the last until the gradient is lost.
         escaping = (monitor.drift >= 3) & (found.flat | (found.error * extent > monitor.stride / 100))
@@ -238,15 +236,13 @@ class Loop:
         method = self.stepper.reseed(state.method, unit, found, state.candidate | (monitor.age == 1))
         state = state.replace(
             method=method,
-            monitor=monitor.in_units(unit, self.stepper.residual(method)).replace(
-                floor_hits=jnp.where((monitor.floor_hits >= 3) & (status == RUNNING), 0, monitor.floor_hits)
-            ),
+            monitor=monitor.in_units(unit, self.stepper.residual(method)),
             status=status.astype(jnp.int32),
             survey_due=jnp.zeros_like(state.survey_due),
             next_survey=monitor.age + state.interval,
             interval=jnp.where(routine, jnp.minimum(2 * state.interval, 2**28), state.interval),
-            caution=jnp.where(state.candidate & ~success, state.caution / float(V("CAUT",3)), state.caution),
-            strikes=strikes,
+            caution=jnp.where(state.candidate & ~success, state.caution * jnp.clip(self.tol / found.error, 0.01, 0.3), state.caution),
+            floor_limit=jnp.maximum(state.floor_limit, 3 * monitor.floor_hits),
             value_scale=jnp.where(jnp.isfinite(energy) & (monitor.age > 1), energy, state.value_scale),
         )
         run = run.replace(state=state, steps=run.steps + 1, evals=run.evals + 1, products=run.products + found.products)

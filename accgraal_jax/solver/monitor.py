@@ -13,7 +13,6 @@ from accgraal_jax.method.segment import Segment
 from accgraal_jax.records import Record
 from accgraal_jax.vectors import Vector
 
-_PATIENCE = 50
 
 
 class Monitor(Record):
@@ -29,7 +28,9 @@ class Monitor(Record):
     floor_hits: Array  # moves of a few roundings that changed the residual markedly
     record_residual: Array  # the residual and value at the last sign of progress
     record_value: Array
+    record_fall: Array
     record_age: Array
+    fall: Array  # of the value since the start, by the gradients where values are too coarse
     age: Array
 
     @classmethod
@@ -48,18 +49,15 @@ class Monitor(Record):
             floor_hits=count,
             record_residual=zero + jnp.inf,
             record_value=zero + jnp.inf,
+            record_fall=zero,
             record_age=count,
+            fall=zero,
             age=count,
         )
 
     @property
     def error(self) -> Array:
         return self.sensitivity * self.residual
-
-    @property
-    def stuck(self) -> Array:
-        """No progress for as long as the run took until its last progress."""
-        return self.age - self.record_age >= jnp.maximum(_PATIENCE, self.record_age)
 
     def observe(
         self, x: Vector, magnitude: Vector, value: Array, residual: Vector, seen: Segment
@@ -81,7 +79,12 @@ class Monitor(Record):
         stride = plain_move / jnp.log(self.anchor_residual / size)
         drifts = (stride >= self.stride / 2) & (extent > self.extent + plain_move / 4)
         on_floor = (seen.length <= 8 * eps * seen.x_length) & (seen.change >= plain_size / 10)
-        progress = (size <= self.record_residual / 2) | (value < self.record_value - 8 * eps * abs(value))
+        fall = self.fall - seen.rise
+        progress = (
+            (size <= self.record_residual / 2)
+            | (value < self.record_value - 8 * eps * abs(value))
+            | (fall > 1.0001 * self.record_fall)
+        )
         return Monitor(
             unit=self.unit,
             anchor=vectors.where(begins, x, self.anchor),
@@ -95,6 +98,8 @@ class Monitor(Record):
             floor_hits=jnp.where(begins, 0, jnp.where(on_floor, self.floor_hits + 1, self.floor_hits)),
             record_residual=jnp.where(progress, jnp.minimum(size, self.record_residual), self.record_residual),
             record_value=jnp.where(progress, value, self.record_value),
+            record_fall=jnp.where(progress, fall, self.record_fall),
+            fall=fall,
             record_age=jnp.where(progress & (size > 0), self.age, self.record_age),
             age=self.age + 1,
         ), ended

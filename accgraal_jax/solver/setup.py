@@ -12,11 +12,10 @@ from accgraal_jax.method.constants import one_call_constants, paper_constants
 from accgraal_jax.method.one_call import OneCall
 from accgraal_jax.method.paper import Paper
 from accgraal_jax.solver import problem as problems
-from accgraal_jax.solver.loop import FEW, HESSIAN_LIMIT, Loop, Run, default_tol
+from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT
+from accgraal_jax.solver.loop import Loop, Run, default_tol
 from accgraal_jax.solver.problem import Call
 from accgraal_jax.solver.steppers import OneCallStepper, PaperStepper
-import os
-V=os.environ.get
 
 
 
@@ -44,7 +43,7 @@ def build_loop(settings: Settings, call: Call) -> Loop:
 
     # Where the metric can use a Hessian, survey as soon as a stage has cost about as much.
     uses_hessian = isinstance(metric, metrics.Dense) and size <= HESSIAN_LIMIT
-    interval = int(float(V("I0",3)) + size * float(V("I1",0.15))) if uses_hessian else 100
+    interval = int(4 + size * 0.25) if uses_hessian else 100
     tol = default_tol(dtype) if call.tol is None else call.tol
     tol, gtol, max_steps = jax.lax.stop_gradient((tol, call.gtol, call.max_steps))
     return Loop(

@@ -105,7 +105,7 @@ class PaperStepper:
         paper = self.method.absorb(run.paper, tilde, jnp.isfinite(tilde.value), self.problem.evaluate, eps)
         best, seen = better(vectors.where(run.count > 0, run.best, tilde), tilde)
         best = vectors.where(paper.count > 0, better(best, paper.bar)[0], best)
-        return PaperRun(paper=paper, best=best), seen
+        return PaperRun(paper=paper, best=best), seen._replace(rise=jnp.fmin(seen.rise, 0))
 
     def residual(self, run: PaperRun) -> Vector:
         return run.best.grad

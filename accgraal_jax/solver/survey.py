@@ -4,22 +4,22 @@ A run sees only the directions that it has moved in, so its own estimate of its 
 far too small. A survey measures the error afresh, and gives the metric what it finds.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from accgraal_jax import vectors
-from accgraal_jax.method.penalty import Separable, residual
 from accgraal_jax.method.segment import Point
 from accgraal_jax.solver import curvature
 from accgraal_jax.solver.curvature import Operator
 from accgraal_jax.solver.problem import Problem
 from accgraal_jax.vectors import Vector
 
-_MOST_PROBES = 8
+T = TypeVar("T")
 
 
 class Findings(NamedTuple):
@@ -30,145 +30,87 @@ class Findings(NamedTuple):
     products: Array | int
 
 
+class NewtonSystem(NamedTuple):
+    """The Newton step is offset + free(K⁻¹ pull)."""
+
+    K: Operator
+    pull: Vector
+    free: Operator
+    offset: Vector
+
+    def step(self, solution: Vector) -> Vector:
+        return vectors.add_scaled(self.offset, 1.0, self.free(solution))
+
+
+def hessian_at(problem: Problem, x: Vector) -> Operator:
+    confine = (lambda x: x) if problem.penalty is None else problem.penalty.project
+    return curvature.linearise(jax.grad(problem.smooth), x, confine)[1]
+
+
+def newton_system(problem: Problem, best: Point, H: Operator, steps: Vector) -> NewtonSystem:
+    if problem.penalty is None:
+        return NewtonSystem(H, best.grad, lambda v: v, jax.tree.map(jnp.zeros_like, best.x))
+    steps, prox = problem.penalty.admit(steps), problem.penalty.prox
+    descended = vectors.sub(best.x, vectors.mul(steps, best.grad))
+    landing, P = curvature.linearise(lambda v: prox(v, steps), descended)
+    b = vectors.sub(best.x, landing)
+    pull = P(vectors.sub(vectors.divide(b, steps), H(b)))
+    return NewtonSystem(curvature.reduced_hessian(H, P, steps), pull, P, b)
+
+
 def magnitude(problem: Problem, x: Vector, tol: Array) -> Vector:
     """|x|, with a floor from the start so that a minimiser at zero can be reached."""
     return jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, problem.x0)
 
 
-def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findings:
-    """Form the Hessian. The error is the Newton step."""
-    (x, unravel), grad = ravel_pytree(best.x), ravel_pytree(best.grad)[0]
-    limits = jnp.finfo(x.dtype)
+def relative_error(step: Vector, size: Vector, unit: Vector, slack: Array | float = jnp.inf) -> Array:
+    """Judge each entry against its own size plus the size of x in that entry's unit.
 
-    def on_flat(operator: Operator) -> Operator:
-        return lambda v: ravel_pytree(operator(unravel(v)))[0]
-
-    def matrix_of(operator: Operator) -> Array:
-        return jax.vmap(on_flat(operator))(jnp.eye(x.size, dtype=x.dtype))
-
-    def units(diagonal: Array, slope: Array) -> Array:
-        # Without curvature, a unit that makes the step as long as x; without a slope, any.
-        span = jnp.where(jnp.any(x != 0), jnp.max(abs(x)), 1)
-        curved = abs(diagonal) > jnp.maximum(limits.eps * abs(slope) / span, limits.tiny / limits.eps)
-        stiffness = jnp.where(curved, abs(diagonal), abs(slope) / span / flat_pivot)
-        stiffest = jnp.max(stiffness)
-        return lax.rsqrt(jnp.where(stiffness > 0, stiffness, jnp.where(stiffest > 0, stiffest, 1)))
-
-    flat_pivot = jnp.clip(30 * limits.eps / tol, limits.eps**0.5, 1)
-    H = matrix_of(_hessian(problem, best.x))
-    unit = units(jnp.diag(H), grad)
-    none, free = jnp.zeros_like(x, bool), lambda v: v
-    if problem.penalty is None:
-        solved = curvature.invert(H, unit, flat_pivot, none)
-        step, inverse = vectors.times(solved.matrix, grad), solved.matrix
-    else:
-        steps = problem.penalty.admit(unravel(unit**2))
-        hessian = lambda v: unravel(vectors.times(H, ravel_pytree(v)[0]))  # noqa: E731
-        prox = problem.penalty.prox
-        landing, P = curvature.linearise(lambda v: prox(v, steps), vectors.sub(best.x, vectors.mul(steps, best.grad)))
-        K = curvature.reduced_hessian(hessian, P, steps)
-        b, free = x - ravel_pytree(landing)[0], on_flat(P)
-        pull = free(b / ravel_pytree(steps)[0] - vectors.times(H, b))
-        reduced = matrix_of(K)
-        held = jnp.diag(matrix_of(P)) == 0
-        solved = curvature.invert(reduced, units(jnp.diag(reduced), pull), flat_pivot, held)
-        step, inverse = b + free(vectors.times(solved.matrix, pull)), None
-        if isinstance(problem.penalty, Separable):
-            inverse = curvature.invert(H, unit, flat_pivot, none).matrix
-
-    # Each entry is judged against its own size plus the size of x in that entry's unit.
-    size = ravel_pytree(magnitude(problem, best.x, tol))[0]
-    borrowed = jnp.minimum(jnp.max(size), unit * jnp.max(size / unit))
-    scale = size + jnp.where(abs(step) < size / 2, jnp.minimum(borrowed, slack * size), borrowed)
-    error = vectors.largest(jnp.where(step == 0, 0, step / scale))
-    error = jnp.where(solved.resolved, error, jnp.inf)
-    if x.dtype == jnp.float32:  # in float64, only condition numbers past 1e14 could pass for flat
-        direction = free(solved.flat_direction)
-
-        def check(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            curved = _is_curved(problem, best.x, unravel(direction), solved.least_curvature)
-            return jnp.where(curved, jnp.inf, error), ~carry[1]
-
-        error, _ = lax.while_loop(lambda c: c[1], check, (error, solved.flat & (error <= tol)))
-    return Findings(unravel(unit), error, solved.flat, inverse, x.size)
-
-
-def _is_curved(problem: Problem, x: Vector, direction: Vector, least: Array) -> Array:
-    """Whether f curves along a direction that the Hessian's rounding shows as flat.
-
-    A product taken along the direction itself can be far more accurate than the matrix. It
-    counts if it comes out the same, three times, under different roundings.
+    The second part counts for at most `slack` times the first, unless the entry may be zero.
     """
+    span, scaled_span = vectors.largest(size), vectors.largest(vectors.divide(size, unit))
 
-    def along(shift: Array) -> Array:
+    def error(step: Array, size: Array, unit: Array) -> Array:
+        borrowed = jnp.minimum(span, unit * scaled_span)
+        borrowed = jnp.where(abs(step) < size / 2, jnp.minimum(borrowed, slack * size), borrowed)
+        return jnp.where(step == 0, 0, step / (size + borrowed))
+
+    return vectors.largest(jax.tree.map(error, step, size, unit))
+
+
+def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
+    """`lax.cond` that, under `vmap`, costs nothing when no lane takes the branch."""
+
+    def once(carry: tuple[Array, T]) -> tuple[Array, T]:
+        # The barrier keeps XLA from lifting the work out of the loop, where it would always run.
+        pending, value = lax.optimization_barrier(carry)
+        return ~pending, change(value)
+
+    return lax.while_loop(lambda carry: carry[0], once, (condition, value))[1]
+
+
+def is_truly_flat(problem: Problem, x: Vector, direction: Vector, least: Array, suspect: Array) -> Array:
+    """Whether f is level along a `suspect` direction whose curvature was lost in rounding.
+
+    Derivatives taken along the direction itself can be far more accurate than the Hessian. They
+    count if they come out the same, three times, under different roundings, and the curvature
+    is above the `least` that an inexact direction would show.
+    """
+    if least.dtype != jnp.float32:  # in float64, only condition numbers past 1e14 look flat
+        return jnp.ones_like(suspect)
+
+    def derivatives(x: Vector, shift: Array) -> Array:
         nearby = jax.tree.map(lambda x: x * (1 - 1e-5 * shift), x)
-        if problem.penalty is not None:
-            nearby = problem.penalty.project(nearby)
-        v = vectors.scale(1 + shift / 7, direction)
-        return vectors.dot(v, _hessian(problem, nearby)(v)) / (1 + shift / 7) ** 2
+        confine = (lambda x: x) if problem.penalty is None else problem.penalty.project
+        grad, H = curvature.linearise(jax.grad(problem.smooth), confine(nearby), confine)
+        stretch = 1 + shift / 7
+        v = vectors.scale(stretch, direction)
+        return jnp.stack([vectors.dot(v, H(v)) / stretch**2, vectors.dot(v, grad) / stretch])
 
-    found = lax.map(along, jnp.arange(3, dtype=least.dtype))
-    return jnp.min(found) > jnp.maximum(least, 0.9 * jnp.max(found))
+    def check(carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
+        found = lax.map(functools.partial(derivatives, carry[0]), jnp.arange(3, dtype=least.dtype))
+        steady = jnp.ptp(found, axis=0) < 0.05 * abs(found[0])
+        # With a penalty, f alone need not be level.
+        return carry[0], ~(steady[0] & (found[0, 0] > least) | steady[1] & (problem.penalty is None))
 
-
-def by_probes(problem: Problem, best: Point, tol: Array, seed: Array, thorough: Array) -> Findings:
-    """Perturb every entry at random, in proportion to its scale, and watch the gradient.
-
-    The error is the relative perturbation that changes each entry of the gradient by as much as
-    it is now. Scales grow from |x| towards those that give all entries equal energy.
-    """
-    hessian = _hessian(problem, best.x)
-    size = magnitude(problem, best.x, tol)
-    span = vectors.largest(size)
-    limits = jnp.finfo(span.dtype)
-    least = jnp.maximum(limits.eps * span, limits.tiny**0.25 * (span == 0).astype(span.dtype))
-
-    def probe(carry: tuple[Array, Vector, Vector, Array]) -> tuple[Array, Vector, Vector, Array]:
-        count, scale, response, _ = carry
-        energy = vectors.largest(vectors.mul(size, response))
-
-        def grow(scale: Array, response: Array) -> Array:
-            even = jnp.sqrt(vectors.ratio(energy, response)) * jnp.sqrt(scale)
-            return jnp.where(count > 0, jnp.maximum(scale, jnp.minimum(even, span)), scale)
-
-        scale = jax.tree.map(grow, scale, response)
-        change = hessian(vectors.mul(scale, _random_signs(scale, seed + count)))
-        response = jax.tree.map(lambda r, c: jnp.maximum(r, abs(c)), response, change)
-        slope = best.grad
-        if problem.penalty is not None:
-            steps = jax.tree.map(lambda s, r: vectors.ratio(s, r, 1.0), scale, response)
-            slope = residual(problem.penalty, best.x, best.grad, problem.penalty.admit(steps))
-        errors = jax.tree.map(lambda g, r: jnp.where(g == 0, 0, g / r), slope, response)
-        return count + 1, scale, response, vectors.largest(errors)
-
-    def unsure(carry: tuple[Array, Vector, Vector, Array]) -> Array:
-        count, _, _, error = carry
-        return (count < _MOST_PROBES) & (thorough | (error > tol))
-
-    scale = jax.tree.map(lambda s: jnp.maximum(s, least), size)
-    start = (0 * seed, scale, vectors.scale(0.0, scale), jnp.inf + span)
-    count, scale, response, error = lax.while_loop(unsure, probe, start)
-    unit = jax.tree.map(lambda s, r: jnp.sqrt(s) / jnp.sqrt(r), scale, response)
-    flat = vectors.largest(jax.tree.map(lambda u: u * u, unit)) > limits.max * limits.eps
-    return Findings(unit, error, flat, None, count)
-
-
-def _hessian(problem: Problem, x: Vector) -> Operator:
-    confine = (lambda x: x) if problem.penalty is None else problem.penalty.project
-    return curvature.linearise(jax.grad(problem.smooth), x, confine)[1]
-
-
-def _random_signs(like: Vector, seed: Array) -> Vector:
-    """Entries from ±[½, 1], by a hash of their position: cheaper to compile than `jax.random`."""
-
-    def draw(number: int, leaf: Array) -> Array:
-        bits = (seed + 1 + 977 * number).astype(jnp.uint32) + jnp.zeros_like(leaf, jnp.uint32)
-        for axis, extent in enumerate(leaf.shape):
-            bits = bits * jnp.uint32(2 * extent + 1) + lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
-        for multiplier in (0x7FEB352D, 0x846CA68B, 0x9E3779B1):
-            bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
-        uniform = (bits >> 8).astype(leaf.dtype) / 2**24
-        return jnp.where(uniform < 0.5, uniform - 1, uniform)
-
-    leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten([draw(number, leaf) for number, leaf in enumerate(leaves)])
+    return only_if(suspect, check, (x, suspect | ~suspect))[1]

@@ -17,12 +17,10 @@ from accgraal_jax.solver.problem import Call
 from accgraal_jax.solver.progress import Bar
 from accgraal_jax.solver.setup import Settings, build_loop
 from accgraal_jax.solver.solution import Solution
-import os
-V=os.environ.get
 
-_ROUND = int(V("ROUND",8))  # steps between refills
+_ROUND = 5  # steps between refills
 # The work of one step of the whole pool: on a CPU it should stay in cache.
-_POOL_WORK = {"cpu": 2**int(V("PW",19))}
+_POOL_WORK = {"cpu": 2**21}
 _ACCELERATOR_POOL_WORK = 2**28
 
 
@@ -160,12 +158,12 @@ def _run_pool(
 
     def advance(lane: list[Any], run: Run) -> tuple[Run, Array, Outcome]:
         loop = build_loop(plan.settings, call_of(lane))
-        run = loop.round(run, _ROUND)
+        run = loop.round(run, _ROUND if width < count else None)
         return run, loop.is_active(run), outcome.summarise(run, loop.problem.penalty)
 
     one_run = jax.eval_shape(start, jax.tree.map(lambda a: a[0], mapped))
     budget = _POOL_WORK.get(plan.devices[0].platform, _ACCELERATOR_POOL_WORK)
-    fitting = max(int(budget / (work[0] + 4 * vectors.size(one_run))), int(V("MINW",16)))
+    fitting = max(int(budget / (work[0] + 4 * vectors.size(one_run))), 16)
     width = min(plan.chunk_size or fitting, count)
 
     def refill(carry: tuple[Array, Run, Outcome]) -> tuple[Array, Run, Outcome]:

@@ -70,9 +70,9 @@ def draw(seed: int, sizes: tuple[int, ...] | None = None) -> Case:
     n = int(rng.choice(sizes) if sizes else rng.choice(SIZES, p=_SIZE_SHARES))
     shape = int(rng.integers(len(SHAPES)))
     rotated = n > 1 and rng.random() < 0.6
-    # Thousands of coupled unknowns take about √condition steps by any first-order method.
-    condition = 10 ** rng.uniform(0, 4 if rotated and n > 100 else 10)
     spectrum = rng.choice(["even", "even", "two clusters", "one weak"])
+    # An even spectrum of many coupled unknowns takes any first-order method √condition steps.
+    condition = 10 ** rng.uniform(0, 4 if rotated and n > 100 and spectrum == "even" else 10)
     exponents = {
         "even": np.linspace(0, 1, n),
         "two clusters": 1.0 * (np.arange(n) >= n / 2),
