@@ -8,4 +8,14 @@ from accgraal_jax.solver.status import Status
 from accgraal_jax.solver.sweep import sweep
 from accgraal_jax.transform import accgraal, best_params
 
-__all__ = ["History", "Solution", "Status", "accgraal", "best_params", "minimize", "plot", "prox", "sweep"]
+__all__ = [
+    "History",
+    "Solution",
+    "Status",
+    "accgraal",
+    "best_params",
+    "minimize",
+    "plot",
+    "prox",
+    "sweep",
+]

@@ -59,7 +59,10 @@ def check_order(bounds: tuple[Any, Any] | None, layout: Layout) -> None:
     """Refuse crossed bounds, if their values are known."""
     if bounds is None or not known(bounds):
         return
-    lower, upper = layout.spread(bounds[0], -np.inf, "bounds"), layout.spread(bounds[1], np.inf, "bounds")
+    lower, upper = (
+        layout.spread(bounds[0], -np.inf, "bounds"),
+        layout.spread(bounds[1], np.inf, "bounds"),
+    )
     for name, low, high in zip(layout.names, lower, upper):
         if not np.all(np.asarray(low) <= np.asarray(high)):
             raise ValueError(f"A lower bound of {name} is above its upper bound, or is NaN.")
@@ -87,7 +90,10 @@ def is_valid(penalty: Penalty | None) -> Array | bool:
     if not isinstance(penalty, Separable):
         return True
     faults = vectors.sums(
-        lambda l1, lower, upper: (~((lower <= upper) & (l1 >= 0)),), penalty.l1, penalty.lower, penalty.upper
+        lambda l1, lower, upper: (~((lower <= upper) & (l1 >= 0)),),
+        penalty.l1,
+        penalty.lower,
+        penalty.upper,
     )
     return faults[0] == 0
 
@@ -108,7 +114,9 @@ def _group_lasso(spec: specs.GroupLasso, layout: Layout) -> Coupled:
 
     def norms(x: Vector) -> Vector:
         squares = over_groups(jax.ops.segment_sum, vectors.mul(x, x))
-        return jax.tree.map(lambda s: jnp.where(s > 0, jnp.sqrt(jnp.where(s > 0, s, 1)), 0), squares)
+        return jax.tree.map(
+            lambda s: jnp.where(s > 0, jnp.sqrt(jnp.where(s > 0, s, 1)), 0), squares
+        )
 
     strength = over_groups(jax.ops.segment_max, layout.pack_prefix(spec.strength, 0.0, "prox"))
 
@@ -141,7 +149,9 @@ def _group_lasso(spec: specs.GroupLasso, layout: Layout) -> Coupled:
 
 def _custom(spec: specs.Custom, layout: Layout) -> Coupled:
     def smallest(steps: Vector) -> Array:
-        return functools.reduce(jnp.minimum, [jnp.min(s, initial=jnp.inf) for s in jax.tree.leaves(steps)])
+        return functools.reduce(
+            jnp.minimum, [jnp.min(s, initial=jnp.inf) for s in jax.tree.leaves(steps)]
+        )
 
     def prox(v: Vector, steps: Vector) -> Vector:
         step = () if spec.penalty is None else (smallest(steps),)

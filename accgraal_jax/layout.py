@@ -82,9 +82,13 @@ class Layout:
         entries = {}
 
         def assign(entry: Any, subtree: Any) -> None:
-            entries.update(dict.fromkeys(jax.tree.leaves(subtree), default if entry is None else entry))
+            entries.update(
+                dict.fromkeys(jax.tree.leaves(subtree), default if entry is None else entry)
+            )
 
-        if isinstance(prefix, list | tuple) and isinstance(indices, int):  # [0, None, 1] for an array
+        if isinstance(prefix, list | tuple) and isinstance(
+            indices, int
+        ):  # [0, None, 1] for an array
             prefix = jnp.asarray([default if entry is None else entry for entry in prefix])
         try:
             jax.tree.map(assign, prefix, indices, is_leaf=lambda node: node is None)
@@ -93,8 +97,12 @@ class Layout:
         spread = [entries[i] for i in self._unknown]
         for leaf_name, entry, shape in zip(self.names, spread, self.shapes):
             own = np.shape(entry)
-            if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1])):
-                raise ValueError(f"{name} has shape {own}, which does not fit {leaf_name} of shape {shape}.")
+            if len(own) > len(shape) or any(
+                a not in (1, b) for a, b in zip(own[::-1], shape[::-1])
+            ):
+                raise ValueError(
+                    f"{name} has shape {own}, which does not fit {leaf_name} of shape {shape}."
+                )
         return spread
 
     def pack_prefix(self, prefix: Any, default: float, name: str) -> Vector:

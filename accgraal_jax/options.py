@@ -1,6 +1,5 @@
 """The options that both drivers share."""
 
-
 from accgraal_jax import metrics
 from accgraal_jax.method.penalty import Coupled, Penalty
 

@@ -24,7 +24,10 @@ def plot(solutions: Solution | Sequence[Solution] | dict[str, Solution], *more: 
     if not isinstance(solutions, dict):
         listed = [solutions] if isinstance(solutions, Solution) else list(solutions)
         solutions = {f"run {number}": sol for number, sol in enumerate(listed, 1)}
-    labelled = [*solutions.items(), *((f"run {n}", s) for n, s in enumerate(more, len(solutions) + 1))]
+    labelled = [
+        *solutions.items(),
+        *((f"run {n}", s) for n, s in enumerate(more, len(solutions) + 1)),
+    ]
     if any(sol.history is None for _, sol in labelled):
         raise ValueError("plot needs solutions that were made with history=True.")
 
@@ -34,9 +37,13 @@ def plot(solutions: Solution | Sequence[Solution] | dict[str, Solution], *more: 
         assert sol.history is not None
         logs = sol.history.value, sol.history.grad_norm, sol.history.step_size
         steps = int(np.max(sol.num_steps)) + 1
-        value, *others = (np.reshape(log, (-1, log.shape[-1]))[:, :steps].astype(float) for log in logs)
+        value, *others = (
+            np.reshape(log, (-1, log.shape[-1]))[:, :steps].astype(float) for log in logs
+        )
         for axis, curves in zip(axes, (value - np.fmin.reduce(value, 1, keepdims=True), *others)):
-            lines = axis.semilogy(np.where(curves > 0, curves, np.nan).T, color=f"C{number}", lw=1.2)
+            lines = axis.semilogy(
+                np.where(curves > 0, curves, np.nan).T, color=f"C{number}", lw=1.2
+            )
         handles.append(lines[0])
     for axis, title in zip(axes, ("value − its least", "gradient norm", "step size")):
         axis.set(title=title, xlabel="step")

@@ -69,7 +69,9 @@ def accgraal(
     if variant == "paper":
         return _paper(Paper(paper_constants(theta, gamma, nu), initial_step))
     if theta is not None or nu is not None:
-        raise ValueError("theta and nu belong to variant='paper'; 'one_call' derives them from gamma.")
+        raise ValueError(
+            "theta and nu belong to variant='paper'; 'one_call' derives them from gamma."
+        )
     if metric is not None and not restart:
         raise ValueError("A metric is learned at restarts, so it needs restart=True.")
     constants = one_call_constants(gamma)
@@ -183,7 +185,9 @@ def _penalised_update(
     x = point.wide_x
     if penalty.l2 is not None:
         value, grad = jax.value_and_grad(lambda x: ridge(penalty, x))(x)
-        point = point.replace(value=point.value + value, grad=vectors.add_scaled(point.grad, 1.0, grad))
+        point = point.replace(
+            value=point.value + value, grad=vectors.add_scaled(point.grad, 1.0, grad)
+        )
     # An infeasible start cannot serve as x̄, so the first update only projects it.
     nearest = penalty.project(x)
     rounding = 8 * max(jnp.finfo(leaf.dtype).eps for leaf in jax.tree.leaves(point.x)).astype(float)
@@ -195,12 +199,16 @@ def _penalised_update(
     landing = vectors.cast_like(optax.apply_updates(point.x, move), x)
 
     def shorten(move: Array, landing: Array, allowed: Array) -> Array:
-        return jnp.where(landing == allowed, move, move * (1 - 2 * float(jnp.finfo(move.dtype).eps)))
+        return jnp.where(
+            landing == allowed, move, move * (1 - 2 * float(jnp.finfo(move.dtype).eps))
+        )
 
     return jax.tree.map(shorten, move, landing, penalty.confine(landing)), new
 
 
-def _evaluation(grads: Vector, like: Point, params: Vector, value: Any) -> tuple[Point, Array, float]:
+def _evaluation(
+    grads: Vector, like: Point, params: Vector, value: Any
+) -> tuple[Point, Array, float]:
     """The point in the state's dtypes, whether its value is usable, and the value's precision."""
     if params is None:
         raise ValueError("accgraal needs the parameters: call update(grads, state, params).")

@@ -50,9 +50,7 @@ def ravel(x: Vector) -> Array:
 
 def where(condition: Array, if_true: T, if_false: T) -> T:
     """Select between two pytrees with one scalar condition."""
-    return jax.tree.map(
-        lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false
-    )
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
 def cast_like(x: Vector, model: Vector) -> Vector:

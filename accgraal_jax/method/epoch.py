@@ -27,7 +27,9 @@ def begin(x_bar: Vector, direction: Vector, eta: Array, prox: Prox) -> Epoch:
     return Epoch(x=prox(vectors.add_scaled(x_bar, -eta, direction), eta), eta=eta, H=eta)
 
 
-def query(epoch: Epoch, x_bar: Vector, direction: Vector, prox: Prox, c: OneCallConstants) -> Vector:
+def query(
+    epoch: Epoch, x_bar: Vector, direction: Vector, prox: Prox, c: OneCallConstants
+) -> Vector:
     """x̃, from the direction at x̄."""
     a = c.q * epoch.eta
     alpha = a / (epoch.H + a)

@@ -69,9 +69,15 @@ class OneCall:
         def in_epoch() -> tuple[Vector, Epoch, Array, Array]:
             direction, prox = self._scaled(state, state.best.grad), self._prox(state)
             plain = metric is None and self.penalty is None
-            length = state.grad_length if plain else vectors.length(self._scaled(state, self.residual(state)))
+            length = (
+                state.grad_length
+                if plain
+                else vectors.length(self._scaled(state, self.residual(state)))
+            )
             t = recursion.bounded(jnp.minimum(state.first_step, vectors.ratio(state.reach, length)))
-            opened = recursion.begin(x_bar, direction, t / recursion.first_move(self.constants), prox)
+            opened = recursion.begin(
+                x_bar, direction, t / recursion.first_move(self.constants), prox
+            )
             epoch = vectors.where(state.restarting, opened, state.epoch)
             x_tilde = recursion.query(epoch, x_bar, direction, prox, self.constants)
             if self.penalty is not None:
@@ -109,7 +115,9 @@ class OneCall:
         that comes back holds the change of f + h at x̄ as its rise.
         """
         seeded = state.count > 0
-        seen = segment.measure(state.best, point, state.grad_length, self._diagonal(state), value_eps)
+        seen = segment.measure(
+            state.best, point, state.grad_length, self._diagonal(state), value_eps
+        )
         finite = finite & jnp.isfinite(seen.grad_length + seen.length)
         penalty_rise = 0.0 if self.penalty is None else self.penalty.rise(state.best, point)
         falls = (seen.rise + penalty_rise <= 0) & jnp.isfinite(seen.bend)

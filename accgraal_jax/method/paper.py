@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -54,7 +53,12 @@ class Paper:
         )
 
     def absorb(
-        self, state: PaperState, tilde: Point, finite: Array, evaluate: Callable[[Vector], Point], value_eps: float = 0.0
+        self,
+        state: PaperState,
+        tilde: Point,
+        finite: Array,
+        evaluate: Callable[[Vector], Point],
+        value_eps: float = 0.0,
     ) -> PaperState:
         theta, gamma, nu = self.constants
         seeded = state.count > 0
@@ -70,7 +74,7 @@ class Paper:
 
         # Ours: a step out of f's domain, or a first step so far up a wall that η collapses, starts the
         # algorithm again from x̄ with a shorter step.
-        wall = (state.H == state.eta) & (ahead.bend > 1e4 * abs(ahead.slope))
+        wall = (state.eta == state.H) & (ahead.bend > 1e4 * abs(ahead.slope))
         retreats = seeded & (~finite | state.restarting | wall | ~jnp.isfinite(ahead.bend))
         starts = ~seeded | retreats
         tilde = vectors.where(retreats, bar, tilde)
@@ -80,17 +84,21 @@ class Paper:
         x_tilde = vectors.cast_like(tilde.x, x)
         x, bar, eta, H, eta_before, H_before, beta = vectors.where(
             starts,
-            (x_tilde, tilde, eta_0, eta_0, eta_0, eta_0, jnp.onesvectors.cast_like(beta)),
+            (x_tilde, tilde, eta_0, eta_0, eta_0, eta_0, jnp.ones_like(beta)),
             (x, bar, eta, H, eta_before, H_before, beta),
         )
 
         alpha = (1 + gamma) * eta / (H + (1 + gamma) * eta)
         x_next = vectors.add_scaled(x, -eta, tilde.grad)
-        x_bar = vectors.where(beta == 1, x_tilde, vectors.blend(beta, x_tilde, vectors.cast_like(bar.x, x)))
+        x_bar = vectors.where(
+            beta == 1, x_tilde, vectors.blend(beta, x_tilde, vectors.cast_like(bar.x, x))
+        )
         x_hat = vectors.add_scaled(x_next, theta, vectors.sub(x_next, x))
         x_tilde_next = vectors.blend(alpha, x_hat, x_bar)
 
-        bar_next, altered = _reconcile(evaluate(vectors.cast_like(x_bar, bar.x)), tilde, bar, beta, state.altered)
+        bar_next, altered = _reconcile(
+            evaluate(vectors.cast_like(x_bar, bar.x)), tilde, bar, beta, state.altered
+        )
         behind = segment.measure(bar_next, tilde, vectors.length(tilde.grad), None, value_eps)
         bar_finite = jnp.isfinite(behind.slope) & (jnp.isfinite(bar_next.value) | altered)
         new = PaperState(
@@ -111,7 +119,9 @@ class Paper:
         return vectors.where(seeded | finite, new, state)
 
 
-def _reconcile(point: Point, tilde: Point, bar: Point, beta: Array, altered: Array) -> tuple[Point, Array]:
+def _reconcile(
+    point: Point, tilde: Point, bar: Point, beta: Array, altered: Array
+) -> tuple[Point, Array]:
     """The evaluation to use for x̄_{k+1}, which is x̃_k itself when β = 1.
 
     Two different gradients at that one point mean that an earlier member of a chain alters

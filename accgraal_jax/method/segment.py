@@ -72,7 +72,8 @@ def measure(
         slope=slope,
         bend=bend,
         rise=jnp.where(trusted, end.value - start.value, slope + bend / 2),
-        curvature=unit * vectors.ratio(unit * jnp.where(trusted, 2 * bregman, abs(bend)), y_squared),
+        curvature=unit
+        * vectors.ratio(unit * jnp.where(trusted, 2 * bregman, abs(bend)), y_squared),
         length=length,
         grad_length=end_length,
         x_length=x_length,

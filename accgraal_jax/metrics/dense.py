@@ -72,7 +72,9 @@ class Dense(Record):
             column = M[jnp.argmin(fractions)]
             pivot = vectors.ratio(column, jnp.sum(jnp.where(k, column, 0)), 0.0)
             free = free & ~k
-            rest = jnp.where(free, (1 - fraction) * (rest - pivot * jnp.sum(jnp.where(k, rest, 0))), 0)
+            rest = jnp.where(
+                free, (1 - fraction) * (rest - pivot * jnp.sum(jnp.where(k, rest, 0))), 0
+            )
             return M - jnp.outer(pivot, column), d, rest, free, room(d, rest, free)
 
         d, rest, free = 0 * r, -vectors.times(self.matrix, jnp.where(held, 0, r)), r == r

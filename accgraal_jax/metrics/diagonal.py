@@ -55,9 +55,7 @@ def revise_diagonal(diagonal: Vector, estimate: Vector) -> Vector:
 
 def learn_diagonal(diagonal: Vector, pair: Secant) -> Vector:
     """Gilbert and Lemaréchal's update: rescale, then keep the diagonal of the BFGS update."""
-    y_size, s_size = vectors.sums(
-        lambda d, s, y: (d * y * y, s / d * s), diagonal, pair.s, pair.y
-    )
+    y_size, s_size = vectors.sums(lambda d, s, y: (d * y * y, s / d * s), diagonal, pair.s, pair.y)
 
     def update(d: Array, s: Array, y: Array) -> Array:
         kept = jnp.maximum(1 - s / d * s / s_size, jnp.finfo(d.dtype).eps)

@@ -32,7 +32,9 @@ class LimitedMemory(Record):
     @classmethod
     def empty(cls, x: Vector, memory: int) -> Self:
         def rows() -> Vector:
-            return jax.tree.map(lambda x: jnp.broadcast_to(jnp.zeros_like(x), (memory, *x.shape)), x)
+            return jax.tree.map(
+                lambda x: jnp.broadcast_to(jnp.zeros_like(x), (memory, *x.shape)), x
+            )
 
         return cls(
             diagonal=jax.tree.map(jnp.ones_like, x),
@@ -106,7 +108,9 @@ class LimitedMemory(Record):
 def _project(rows: Vector, v: Vector) -> Array:
     """The inner product of each row with v."""
     if _memory(rows) <= _UNROLLED:
-        return jnp.stack(vectors.sums(lambda v, *rows: tuple(row * v for row in rows), v, *_each(rows)))
+        return jnp.stack(
+            vectors.sums(lambda v, *rows: tuple(row * v for row in rows), v, *_each(rows))
+        )
     parts = jax.tree.map(
         lambda rows, v: jnp.tensordot(rows, v, v.ndim, precision="highest"), rows, v
     )
@@ -115,7 +119,9 @@ def _project(rows: Vector, v: Vector) -> Array:
 
 def _combine(weights: Array, rows: Vector) -> Vector:
     if _memory(rows) <= _UNROLLED:
-        return jax.tree.map(lambda *rows: sum(w * row for w, row in zip(weights, rows)), *_each(rows))
+        return jax.tree.map(
+            lambda *rows: sum(w * row for w, row in zip(weights, rows)), *_each(rows)
+        )
     return jax.tree.map(lambda rows: jnp.tensordot(weights, rows, 1, precision="highest"), rows)
 
 

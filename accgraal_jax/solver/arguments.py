@@ -23,12 +23,20 @@ def tidy(settings: Settings, call: Call) -> Call:
         limit = getattr(call, name)
         if limit is None and name != "max_steps":
             continue
-        if limit is None or np.ndim(limit) != 0 or (isinstance(limit, int | float) and not limit >= 0):
+        if (
+            limit is None
+            or np.ndim(limit) != 0
+            or (isinstance(limit, int | float) and not limit >= 0)
+        ):
             raise ValueError(f"{name} must be one number, zero or more, got {limit!r}.")
         limits[name] = float(limit) if isinstance(limit, int) else limit  # so that it is traced
     args = call.args if isinstance(call.args, tuple) else (call.args,)
     return call._replace(
-        x0=inputs.as_start(call.x0), args=inputs.as_arrays(args, "args"), bounds=bounds, prox=prox, **limits
+        x0=inputs.as_start(call.x0),
+        args=inputs.as_arrays(args, "args"),
+        bounds=bounds,
+        prox=prox,
+        **limits,
     )
 
 

@@ -1,11 +1,9 @@
 """Second derivatives at a point, from Hessian-vector products."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
 
 from accgraal_jax import vectors
 from accgraal_jax.vectors import Vector
@@ -13,7 +11,9 @@ from accgraal_jax.vectors import Vector
 Operator = Callable[[Vector], Vector]
 
 
-def linearise(function: Operator, x: Vector, confine: Operator = lambda x: x) -> tuple[Vector, Operator]:
+def linearise(
+    function: Operator, x: Vector, confine: Operator = lambda x: x
+) -> tuple[Vector, Operator]:
     """function(x) and its derivative there, by differences where JAX has no rule."""
     try:
         output, derivative = jax.linearize(function, x)

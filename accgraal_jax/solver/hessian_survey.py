@@ -23,8 +23,7 @@ HESSIAN_LIMIT = 256
 def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findings:
     x, unravel = ravel_pytree(best.x)
     limits = jnp.finfo(x.dtype)
-    # Along a flat direction, a gradient that is only noise must give a step below tol.
-    flat_pivot = jnp.clip(30 * limits.eps / tol, limits.eps**0.5, 1)
+    flat_pivot = survey.flat_curvature(tol)
     # XLA lifts products with a constant identity out of the loop: a gain only if they are needed.
     identity = jnp.eye(x.size, dtype=x.dtype) + (0 if x.size <= FEW else 0 * x[None, :])
 
@@ -42,7 +41,9 @@ def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findi
 
     H = matrix_of(survey.hessian_at(problem, best.x))
     unit = units(H, ravel(best.grad))
-    system = survey.newton_system(problem, best, lambda v: unravel(vectors.times(H, ravel(v))), unravel(unit**2))
+    system = survey.newton_system(
+        problem, best, lambda v: unravel(vectors.times(H, ravel(v))), unravel(unit**2)
+    )
     pull, inverse = ravel(system.pull), None
     if isinstance(problem.penalty, Separable | None):
         solved = _invert(H, unit, flat_pivot, False)
@@ -52,11 +53,17 @@ def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findi
         solved = _invert(K, units(K, pull), flat_pivot, held)
 
     step = system.step(unravel(vectors.times(solved.matrix, pull)))
-    error = survey.relative_error(step, survey.magnitude(problem, best.x, tol), unravel(unit), slack)
-    direction = system.free(unravel(solved.flat_direction))
-    suspect = solved.flat & solved.resolved & (error <= tol)
-    level = survey.is_truly_flat(problem, best.x, direction, solved.least_curvature, suspect)
-    error = jnp.where(solved.resolved & level, error, jnp.inf)
+    error = survey.relative_error(
+        step, survey.magnitude(problem, best.x, tol), unravel(unit), slack
+    )
+    error = jnp.where(solved.resolved, error, jnp.inf)
+    if x.dtype == jnp.float32:
+        direction, suspect = (
+            system.free(unravel(solved.flat_direction)),
+            solved.flat & (error <= tol),
+        )
+        level = survey.is_truly_flat(problem, best.x, direction, solved.least_curvature, suspect)
+        error = jnp.where(level, error, jnp.inf)
     return Findings(unravel(unit), error, solved.flat, inverse, x.size)
 
 
@@ -90,10 +97,17 @@ def _invert(hessian: Array, unit: Array, flat_pivot: Array, ignored: Array | boo
         return A, remaining - row * scaled, jnp.where(here, found, pivots)
 
     A = unit[:, None] * (hessian + hessian.T) / 2 * unit[None, :]
-    A, _, pivots = lax.fori_loop(0, size, sweep, (A, jnp.sum(jnp.where(index[:, None] == index[None, :], A, 0), axis=0), 0 * unit - 1))
+    A, _, pivots = lax.fori_loop(
+        0,
+        size,
+        sweep,
+        (A, jnp.sum(jnp.where(index[:, None] == index[None, :], A, 0), axis=0), 0 * unit - 1),
+    )
     flat = (pivots <= noise) & jnp.logical_not(ignored)
     weakest = jnp.min(jnp.where(pivots > noise, pivots, 1))
-    direction = flat_pivot * jnp.sum(A * jnp.where(flat, 2 + jnp.sin(index.astype(A.dtype)), 0)[None, :], axis=1)
+    direction = flat_pivot * jnp.sum(
+        A * jnp.where(flat, 2 + jnp.sin(index.astype(A.dtype)), 0)[None, :], axis=1
+    )
     return _Inverse(
         matrix=-unit[:, None] * (A + A.T) / 2 * unit[None, :],
         flat=jnp.any(flat),

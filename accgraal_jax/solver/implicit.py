@@ -95,7 +95,9 @@ def _solve(
 
     def guarded(term: Operator) -> Callable[[Operator, Vector], Vector]:
         def solve(_: Operator, v: Vector) -> Vector:
-            d = vectors.add_scaled(v, jnp.where(success, 1, jnp.nan).astype(vectors.real_dtype(v)), term(v))
+            d = vectors.add_scaled(
+                v, jnp.where(success, 1, jnp.nan).astype(vectors.real_dtype(v)), term(v)
+            )
             # A failed lane that is not being asked about must not spoil the others.
             return vectors.where(vectors.length(v) == 0, v, d)
 

@@ -10,11 +10,12 @@ from accgraal_jax import binding, inputs
 from accgraal_jax.layout import Layout
 from accgraal_jax.method.constants import known
 from accgraal_jax.solver import arguments, outcome
-from accgraal_jax.solver.loop import Loop, Run, SolverState
+from accgraal_jax.solver.loop import Loop
 from accgraal_jax.solver.problem import Call
 from accgraal_jax.solver.progress import Bar
 from accgraal_jax.solver.setup import Settings, build_loop, follow_inputs
 from accgraal_jax.solver.solution import HISTORY_LIMIT, History, Solution
+from accgraal_jax.solver.state import Run, SolverState
 
 
 def minimize(
@@ -75,13 +76,17 @@ def minimize(
             f"history=True allocates max_steps entries, so max_steps must be a plain number of "
             f"at most {HISTORY_LIMIT:,}. Got {max_steps}."
         )
-    return arguments.run_compiled(_solve, (settings, int(max_steps) if history else None, progress), call)
+    return arguments.run_compiled(
+        _solve, (settings, int(max_steps) if history else None, progress), call
+    )
 
 
 def _solve(options: tuple[Settings, int | None, bool], call: Call) -> Solution:
     settings, history_steps, progress = options
     loop = build_loop(settings, call)
-    run = loop.start(None if history_steps is None else History.blank(history_steps, loop.tol.dtype))
+    run = loop.start(
+        None if history_steps is None else History.blank(history_steps, loop.judge.tol.dtype)
+    )
     if call.state is not None:
         run = loop.resume(_check_state(call.state, run.state), run)
     step = _with_bar(loop, bar := Bar("step")) if progress else loop.round

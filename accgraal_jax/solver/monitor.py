@@ -14,7 +14,6 @@ from accgraal_jax.records import Record
 from accgraal_jax.vectors import Vector
 
 
-
 class Monitor(Record):
     unit: Vector  # about 1/√Hᵢᵢ: residuals are multiplied by it, and moves divided
     anchor: Vector  # x̄ when the stage began
@@ -24,7 +23,7 @@ class Monitor(Record):
     wander: Array  # the relative move since the stage began
     stride: Array  # the last stage's move per factor e of residual
     extent: Array  # ‖x̄‖₁ when the stage began
-    drift: Array  # stages in a row in which x̄ went outwards with no shorter stride
+    drift: Array  # recent stages in which x̄ went outwards with no shorter stride
     floor_hits: Array  # moves of a few roundings that changed the residual markedly
     record_residual: Array  # the residual and value at the last sign of progress
     record_value: Array
@@ -77,13 +76,16 @@ class Monitor(Record):
         wander = vectors.ratio(moved, scale, 0.0)
         sensitivity = jnp.maximum(wander / (self.anchor_residual - size), 0.3 * self.sensitivity)
         stride = plain_move / jnp.log(self.anchor_residual / size)
-        drifts = (stride >= self.stride / 2) & (extent > self.extent + plain_move / 4)
+        outwards = (stride >= self.stride / 2) & (extent > self.extent + plain_move / 4)
+        drift = jnp.where(
+            outwards, self.drift + 1, jnp.where(stride < self.stride / 20, 0, 3 * self.drift // 4)
+        )
         on_floor = (seen.length <= 8 * eps * seen.x_length) & (seen.change >= plain_size / 10)
         fall = self.fall - seen.rise
         progress = (
             (size <= self.record_residual / 2)
             | (value < self.record_value - 8 * eps * abs(value))
-            | (fall > 1.0001 * self.record_fall)
+            | (fall > 1.001 * self.record_fall + eps**1.5 * abs(value))
         )
         return Monitor(
             unit=self.unit,
@@ -94,9 +96,13 @@ class Monitor(Record):
             wander=jnp.where(begins, 0, wander),
             stride=jnp.where(ended, stride, self.stride),
             extent=jnp.where(begins, extent, self.extent),
-            drift=jnp.where(ended, jnp.where(drifts, self.drift + 1, 0), self.drift),
-            floor_hits=jnp.where(begins, 0, jnp.where(on_floor, self.floor_hits + 1, self.floor_hits)),
-            record_residual=jnp.where(progress, jnp.minimum(size, self.record_residual), self.record_residual),
+            drift=jnp.where(ended, drift, self.drift),
+            floor_hits=jnp.where(
+                begins, 0, jnp.where(on_floor, self.floor_hits + 1, self.floor_hits)
+            ),
+            record_residual=jnp.where(
+                progress, jnp.minimum(size, self.record_residual), self.record_residual
+            ),
             record_value=jnp.where(progress, value, self.record_value),
             record_fall=jnp.where(progress, fall, self.record_fall),
             fall=fall,

@@ -11,10 +11,10 @@ from accgraal_jax.method.segment import Point
 from accgraal_jax.metrics import Metric
 from accgraal_jax.records import Record
 from accgraal_jax.solver import implicit
-from accgraal_jax.solver.loop import Run
 from accgraal_jax.solver.problem import Call, objective
 from accgraal_jax.solver.setup import Settings
 from accgraal_jax.solver.solution import Solution
+from accgraal_jax.solver.state import Run
 from accgraal_jax.solver.status import Status
 from accgraal_jax.vectors import Vector
 
@@ -74,7 +74,9 @@ def conclude(settings: Settings, call: Call, outcome: Outcome, metric: Metric = 
     if moved:  # by the last prox step, or by rounding to the leaves' own dtypes
         x = layout.pack(layout.unpack(x, cast=True))
         (value, aux), grad = jax.value_and_grad(evaluate, has_aux=True)(x)
-        value = value.astype(layout.dtype) + (0 if penalty is None else penalty.value(x) + ridge(penalty, x))
+        value = value.astype(layout.dtype) + (
+            0 if penalty is None else penalty.value(x) + ridge(penalty, x)
+        )
     elif settings.has_aux:
         aux = evaluate(x)[1]
     return Solution(

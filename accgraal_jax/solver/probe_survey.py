@@ -71,7 +71,7 @@ class _Search(NamedTuple):
     p: Vector
     energy: Array  # ⟨r, Mr⟩
     newton: Vector
-    softest: Array  # the largest ⟨r, Mr⟩ / ⟨p, Kp⟩ so far
+    drop: Array  # of ⟨v, Kv⟩
 
 
 def look_for_weak_directions(
@@ -89,7 +89,7 @@ def look_for_weak_directions(
     Conjugate gradients drive a random vector to zero, which they cannot do without meeting every
     weak direction. The Newton step is solved along the way, in the same directions.
     """
-    eps = jnp.finfo(tol.dtype).eps
+    eps = float(jnp.finfo(tol.dtype).eps)
     size = survey.magnitude(problem, best.x, tol)
     known = jax.tree.map(lambda u: jnp.where((u > 0) & (u < jnp.inf), u, 1), found.unit)
     steps = vectors.mul(known, known) if metric is None else metric.diagonal
@@ -103,13 +103,20 @@ def look_for_weak_directions(
     def squared(v: Vector) -> Array:
         return vectors.sums(lambda v, u: ((v / u) ** 2,), v, unit)[0]
 
+    def survives(s: _Search) -> Array:
+        return squared(s.v) > 1e-5
+
     def search(carry: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
         x, error, _ = carry
-        system = survey.newton_system(problem, best.replace(x=x), survey.hessian_at(problem, x), steps)
-        v = system.free(vectors.mul(unit, _random_signs(unit, seed + _MOST_PROBES)))
-        r = system.K(v)
-        p = precondition(r)
-        first_energy = vectors.dot(r, p)
+        system = survey.newton_system(
+            problem, best.replace(x=x), survey.hessian_at(problem, x), steps
+        )
+
+        def begin(v: Vector, newton: Vector, count: Array) -> _Search:
+            r = system.K(v)
+            p = precondition(r)
+            energy = vectors.dot(r, p)
+            return _Search(count + 1, v, r, p, energy, newton, 0 * energy)
 
         def iterate(s: _Search) -> _Search:
             Kp = system.K(s.p)
@@ -125,22 +132,35 @@ def look_for_weak_directions(
                 p=vectors.add_scaled(z, energy / s.energy, s.p),
                 energy=energy,
                 newton=vectors.add_scaled(s.newton, vectors.ratio(pull, bend, 0.0), s.p),
-                softest=jnp.maximum(s.softest, alpha),
+                drop=s.drop + alpha * s.energy,
             )
 
-        def survives(s: _Search) -> Array:
-            return squared(s.v) > 1e-5
+        def descend(start: _Search, fall: float) -> _Search:
+            def going(s: _Search) -> Array:
+                return survives(s) & (s.energy > fall**2 * start.energy) & (s.count < budget)
 
-        def on_floor(s: _Search) -> Array:
-            return s.energy <= (4 * eps) ** 2 * first_energy
+            return lax.while_loop(going, iterate, start)
 
-        start = _Search(0 * seed, v, r, p, first_energy, vectors.scale(0.0, v), 0 * first_energy)
-        end = lax.while_loop(lambda s: survives(s) & ~on_floor(s) & (s.count < budget), iterate, start)
-        error = jnp.maximum(error, survey.relative_error(system.step(end.newton), size, unit))
-        least = 4 * (4 * eps) ** 2 * first_energy * end.softest
-        suspect = survives(end) & on_floor(end) & (error <= tol)
-        level = survey.is_truly_flat(problem, x, system.free(end.v), least, suspect)
-        return x, jnp.where(level, error, jnp.inf), end.count + 1
+        noise = system.free(vectors.mul(unit, _random_signs(unit, seed + _MOST_PROBES)))
+        start = begin(noise, vectors.scale(0.0, noise), 0 * seed)
+        end = descend(start, max(4 * eps, 1e-12))
+        if tol.dtype == jnp.float32:  # once more, from the true residual, to shed the rounding
+            end = descend(begin(end.v, end.newton, end.count), 1e-2)
+
+        # What survives is flat to rounding. Its slope must be too.
+        pull, bend = vectors.sums(lambda v, g, r: (v * g, v * r), end.v, system.pull, end.r)
+        stiffness = abs(bend) + survey.flat_curvature(tol) * squared(end.v)
+        newton = vectors.add_scaled(
+            end.newton, jnp.where(survives(end), pull / stiffness, 0), end.v
+        )
+        error = jnp.maximum(error, survey.relative_error(system.step(newton), size, unit))
+        error = jnp.where(end.count < budget, error, jnp.inf)
+        if tol.dtype == jnp.float32:
+            suspect = survives(end) & (error <= tol)
+            least = end.drop / 100 + (2 * eps) ** 2 * start.energy * squared(end.v) / squared(noise)
+            level = survey.is_truly_flat(problem, x, system.free(end.v), least, suspect)
+            error = jnp.where(level, error, jnp.inf)
+        return x, error, end.count
 
     _, error, products = survey.only_if(wanted, search, (best.x, found.error, 0 * seed))
     return found._replace(error=error, products=found.products + products)
@@ -152,7 +172,9 @@ def _random_signs(like: Vector, seed: Array) -> Vector:
     def draw(number: int, leaf: Array) -> Array:
         bits = (seed + 1 + 977 * number).astype(jnp.uint32) + jnp.zeros_like(leaf, jnp.uint32)
         for axis, extent in enumerate(leaf.shape):
-            bits = bits * jnp.uint32(2 * extent + 1) + lax.broadcasted_iota(jnp.uint32, leaf.shape, axis)
+            bits = bits * jnp.uint32(2 * extent + 1) + lax.broadcasted_iota(
+                jnp.uint32, leaf.shape, axis
+            )
         for multiplier in (0x7FEB352D, 0x846CA68B, 0x9E3779B1):
             bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
         uniform = (bits >> 8).astype(leaf.dtype) / 2**24

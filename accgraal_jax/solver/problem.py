@@ -58,8 +58,14 @@ class Problem:
         value, grad = jax.value_and_grad(self.smooth)(x)
         return Point(x=x, value=value, grad=grad)
 
+    def total(self, point: Point) -> Array:
+        """f + h."""
+        return point.value + (0.0 if self.penalty is None else self.penalty.value(point.x))
 
-def objective(fun: Callable[..., Any], has_aux: bool, call: Call, layout: Layout) -> Callable[[Vector], tuple[Array, Any]]:
+
+def objective(
+    fun: Callable[..., Any], has_aux: bool, call: Call, layout: Layout
+) -> Callable[[Vector], tuple[Array, Any]]:
     """`fun` on the working vector, as (value, aux), with its output checked."""
 
     def evaluate(x: Vector) -> tuple[Array, Any]:
@@ -98,7 +104,9 @@ def pose(fun: Callable[..., Any], has_aux: bool, call: Call) -> Problem:
         penalty=penalty,
         x0=x0 if penalty is None else penalty.project(x0),
         inputs=(data, bounds, prox),
-        value_eps=float(jnp.finfo(traced.jaxpr.outvars[0].aval.dtype).eps),
+        value_eps=max(
+            float(jnp.finfo(d).eps) for d in (traced.jaxpr.outvars[0].aval.dtype, layout.dtype)
+        ),
         work=_work(traced.jaxpr) / vectors.size(x0),
     )
 
@@ -112,7 +120,11 @@ def _work(jaxpr: Jaxpr) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
         inner = sum(map(_work, jaxprs_in_params(equation.params)))
-        sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*equation.invars, *equation.outvars)]
-        products = math.sqrt(math.prod(sizes)) / 4 if equation.primitive.name == "dot_general" else 0
+        sizes = [
+            math.prod(getattr(v.aval, "shape", ())) for v in (*equation.invars, *equation.outvars)
+        ]
+        products = (
+            math.sqrt(math.prod(sizes)) / 4 if equation.primitive.name == "dot_general" else 0
+        )
         total += inner * equation.params.get("length", 1) or max(*sizes, products, 0)
     return total

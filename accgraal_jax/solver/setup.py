@@ -1,8 +1,6 @@
 """From the user's options to a loop that is ready to run."""
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +11,11 @@ from accgraal_jax.method.one_call import OneCall
 from accgraal_jax.method.paper import Paper
 from accgraal_jax.solver import problem as problems
 from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT
-from accgraal_jax.solver.loop import Loop, Run, default_tol
+from accgraal_jax.solver.loop import Loop
 from accgraal_jax.solver.problem import Call
+from accgraal_jax.solver.state import Run
 from accgraal_jax.solver.steppers import OneCallStepper, PaperStepper
-
+from accgraal_jax.solver.verdict import Judge, default_tol
 
 
 class Settings(NamedTuple):
@@ -37,7 +36,10 @@ def build_loop(settings: Settings, call: Call) -> Loop:
     if settings.variant == "paper":
         stepper = PaperStepper(Paper(paper_constants()), problem)
     else:
-        name, faces = options.metric_for(settings.metric, problem.penalty), problem.penalty is not None
+        name, faces = (
+            options.metric_for(settings.metric, problem.penalty),
+            problem.penalty is not None,
+        )
         metric = metrics.create(name, problem.x0, settings.memory, faces=faces, work=problem.work)
         stepper = OneCallStepper(OneCall(one_call_constants(), problem.penalty), problem, metric)
 
@@ -49,7 +51,7 @@ def build_loop(settings: Settings, call: Call) -> Loop:
     return Loop(
         problem=problem,
         stepper=stepper,
-        tol=jnp.asarray(tol).astype(dtype),
+        judge=Judge(problem, jnp.maximum(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny)),
         gtol=None if gtol is None else jnp.asarray(gtol).astype(dtype),
         max_steps=jnp.minimum(max_steps, 2**30).astype(jnp.int32),
         first_survey=0 if metric is not None and size <= FEW else interval,
@@ -63,6 +65,10 @@ def follow_inputs(run: Run, loop: Loop) -> Run:
     Under `shard_map`, or `vmap` over a sharded batch, a loop's carry must vary from the start as
     it will later. The compiler removes these selects.
     """
-    given = jax.tree.leaves((loop.problem.inputs, loop.tol, loop.gtol, loop.max_steps, run.state.method.best))
-    anything = jnp.any(jnp.stack([jnp.any(a == a) for a in given if isinstance(a, jax.core.Tracer)]))
+    given = jax.tree.leaves(
+        (loop.problem.inputs, loop.judge.tol, loop.gtol, loop.max_steps, run.state.method.best)
+    )
+    anything = jnp.any(
+        jnp.stack([jnp.any(a == a) for a in given if isinstance(a, jax.core.Tracer)])
+    )
     return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), run)

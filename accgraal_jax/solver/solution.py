@@ -80,9 +80,14 @@ class Solution(Record):
         return "\n".join(f"{count} × {status.name}: {status.message}" for status, count in lanes)
 
     def __repr__(self) -> str:
-        concrete = isinstance(self.status, jax.Array | np.ndarray) and not isinstance(self.status, jax.core.Tracer)
+        concrete = isinstance(self.status, jax.Array | np.ndarray) and not isinstance(
+            self.status, jax.core.Tracer
+        )
         fields = {"status": self.message if concrete else self.status}
         fields |= {name: getattr(self, name) for name in ("x", "value", "num_steps", "num_evals")}
         with np.printoptions(threshold=12, edgeitems=3, precision=6):
-            lines = [f"{name:>11}: {value}".replace("\n", "\n" + " " * 13) for name, value in fields.items()]
+            lines = [
+                f"{name:>11}: {value}".replace("\n", "\n" + " " * 13)
+                for name, value in fields.items()
+            ]
         return "\n".join(["Solution", *lines])

@@ -13,7 +13,6 @@ from accgraal_jax.method.segment import Point, Segment
 from accgraal_jax.metrics import Dense, Metric
 from accgraal_jax.records import Record
 from accgraal_jax.solver.problem import Problem
-from accgraal_jax.solver.survey import Findings
 from accgraal_jax.vectors import Vector
 
 
@@ -44,15 +43,20 @@ class OneCallStepper:
         step = jnp.where(state.restarting, state.first_step, state.epoch.eta)
         return step, state.curvature, state.restarting
 
-    def reseed(self, state: OneCallState, unit: Vector, found: Findings, unleash: Array) -> OneCallState:
-        """Give the metric a survey's findings, unless an epoch is under way in it."""
+    def reseed(
+        self, state: OneCallState, unit: Vector, inverse: Array | None, unleash: Array
+    ) -> OneCallState:
+        """Give the metric a survey's findings, unless an epoch is under way in it.
+
+        With `unleash`, the Newton step that follows is not held to the length of the last move.
+        """
         metric = state.metric
         if metric is None:
             return state
         diagonal = vectors.mul(unit, unit)
-        if isinstance(metric, Dense) and found.inverse is not None:
-            sound = jnp.isfinite(jnp.sum(found.inverse))
-            matrix = jnp.where(sound, found.inverse, metric.matrix)
+        if isinstance(metric, Dense) and inverse is not None:
+            sound = jnp.isfinite(jnp.sum(inverse))
+            matrix = jnp.where(sound, inverse, metric.matrix)
             reach = jnp.maximum(state.reach, 1e3 * jnp.maximum(1, vectors.length(state.best.x)))
             new = state.replace(
                 metric=Dense(diagonal=diagonal, matrix=matrix),
@@ -102,7 +106,9 @@ class PaperStepper:
             return vectors.where(falls & finite, point, best), seen
 
         tilde = self.problem.evaluate(run.paper.x_tilde)
-        paper = self.method.absorb(run.paper, tilde, jnp.isfinite(tilde.value), self.problem.evaluate, eps)
+        paper = self.method.absorb(
+            run.paper, tilde, jnp.isfinite(tilde.value), self.problem.evaluate, eps
+        )
         best, seen = better(vectors.where(run.count > 0, run.best, tilde), tilde)
         best = vectors.where(paper.count > 0, better(best, paper.bar)[0], best)
         return PaperRun(paper=paper, best=best), seen._replace(rise=jnp.fmin(seen.rise, 0))
@@ -111,9 +117,11 @@ class PaperStepper:
         return run.best.grad
 
     def trace(self, run: PaperRun) -> tuple[Array, Array, Array]:
-        return run.paper.eta, run.paper.curvature, run.paper.H == run.paper.eta
+        return run.paper.eta, run.paper.curvature, run.paper.eta == run.paper.H
 
-    def reseed(self, run: PaperRun, unit: Vector, found: Findings, unleash: Array) -> PaperRun:
+    def reseed(
+        self, run: PaperRun, unit: Vector, inverse: Array | None, unleash: Array
+    ) -> PaperRun:
         return run
 
     def carry_over(self, run: PaperRun) -> PaperRun:

@@ -63,7 +63,9 @@ def magnitude(problem: Problem, x: Vector, tol: Array) -> Vector:
     return jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, problem.x0)
 
 
-def relative_error(step: Vector, size: Vector, unit: Vector, slack: Array | float = jnp.inf) -> Array:
+def relative_error(
+    step: Vector, size: Vector, unit: Vector, slack: Array | float = jnp.inf
+) -> Array:
     """Judge each entry against its own size plus the size of x in that entry's unit.
 
     The second part counts for at most `slack` times the first, unless the entry may be zero.
@@ -78,6 +80,15 @@ def relative_error(step: Vector, size: Vector, unit: Vector, slack: Array | floa
     return vectors.largest(jax.tree.map(error, step, size, unit))
 
 
+def flat_curvature(tol: Array) -> Array:
+    """The curvature, on a unit diagonal, to assume where there is none.
+
+    With it, a gradient that is only noise gives a step below tol.
+    """
+    eps = jnp.finfo(tol.dtype).eps
+    return jnp.clip(30 * eps / tol, eps**0.5, 1)
+
+
 def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
     """`lax.cond` that, under `vmap`, costs nothing when no lane takes the branch."""
 
@@ -89,15 +100,16 @@ def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
     return lax.while_loop(lambda carry: carry[0], once, (condition, value))[1]
 
 
-def is_truly_flat(problem: Problem, x: Vector, direction: Vector, least: Array, suspect: Array) -> Array:
+def is_truly_flat(
+    problem: Problem, x: Vector, direction: Vector, least: Array, suspect: Array
+) -> Array:
     """Whether f is level along a `suspect` direction whose curvature was lost in rounding.
 
     Derivatives taken along the direction itself can be far more accurate than the Hessian. They
     count if they come out the same, three times, under different roundings, and the curvature
-    is above the `least` that an inexact direction would show.
+    is above the `least` that an inexact direction would show. Only float32 needs this: in
+    float64, it takes a condition number past 1e14 to look flat.
     """
-    if least.dtype != jnp.float32:  # in float64, only condition numbers past 1e14 look flat
-        return jnp.ones_like(suspect)
 
     def derivatives(x: Vector, shift: Array) -> Array:
         nearby = jax.tree.map(lambda x: x * (1 - 1e-5 * shift), x)
@@ -109,8 +121,10 @@ def is_truly_flat(problem: Problem, x: Vector, direction: Vector, least: Array, 
 
     def check(carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
         found = lax.map(functools.partial(derivatives, carry[0]), jnp.arange(3, dtype=least.dtype))
-        steady = jnp.ptp(found, axis=0) < 0.05 * abs(found[0])
+        steady = jnp.ptp(found, axis=0) < 0.1 * abs(found[0])
         # With a penalty, f alone need not be level.
-        return carry[0], ~(steady[0] & (found[0, 0] > least) | steady[1] & (problem.penalty is None))
+        return carry[0], ~(
+            steady[0] & (found[0, 0] > least) | steady[1] & (problem.penalty is None)
+        )
 
     return only_if(suspect, check, (x, suspect | ~suspect))[1]

@@ -11,12 +11,12 @@ from jax.sharding import Mesh, PartitionSpec
 
 from accgraal_jax import inputs, vectors
 from accgraal_jax.solver import arguments, outcome
-from accgraal_jax.solver.loop import Run
 from accgraal_jax.solver.outcome import Outcome
 from accgraal_jax.solver.problem import Call
 from accgraal_jax.solver.progress import Bar
 from accgraal_jax.solver.setup import Settings, build_loop
 from accgraal_jax.solver.solution import Solution
+from accgraal_jax.solver.state import Run
 
 _ROUND = 5  # steps between refills
 # The work of one step of the whole pool: on a CPU it should stay in cache.
@@ -89,7 +89,9 @@ def _leaf_axes(prefix: Call, call: Call) -> tuple[int | None, ...]:
     axes: list[int | None] = []
 
     def extend(axis: int | None, subtree: Any) -> None:
-        axes.extend(axis if inputs.is_traceable(leaf) else None for leaf in jax.tree.leaves(subtree))
+        axes.extend(
+            axis if inputs.is_traceable(leaf) else None for leaf in jax.tree.leaves(subtree)
+        )
 
     jax.tree.map(extend, prefix, call, is_leaf=lambda node: node is None)
     return tuple(axes)
@@ -98,10 +100,14 @@ def _leaf_axes(prefix: Call, call: Call) -> tuple[int | None, ...]:
 def _sweep(plan: _Plan, call: Call) -> Solution:
     arrays, remainder = inputs.partition(call)
     shared = [a if axis is None else None for a, axis in zip(arrays, plan.axes)]
-    mapped = [None if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, plan.axes)]
+    mapped = [
+        None if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, plan.axes)
+    ]
     counts = sorted({len(leaf) for leaf in jax.tree.leaves(mapped)})
     if len(counts) != 1 or counts == [0]:
-        raise ValueError(f"The mapped axes must exist and have one nonzero size, got sizes {counts}.")
+        raise ValueError(
+            f"The mapped axes must exist and have one nonzero size, got sizes {counts}."
+        )
     (count,) = counts
     bar = Bar("problem", count) if plan.progress else None
     static = []  # the leaves of a solution that are not arrays
@@ -171,7 +177,9 @@ def _run_pool(
         runs, active, latest = jax.vmap(advance)(lanes_at(index), runs)
         done = ~active & (index < count)
         slots = jnp.where(done, index, count)
-        endings = jax.tree.map(lambda all, new: all.at[slots].set(new, mode="drop"), endings, latest)
+        endings = jax.tree.map(
+            lambda all, new: all.at[slots].set(new, mode="drop"), endings, latest
+        )
         if bar is not None:
             bar.advance(jnp.sum(done & real.at[index].get(mode="clip")))
         index = jnp.where(done, jnp.max(index) + jnp.cumsum(done, dtype=index.dtype), index)

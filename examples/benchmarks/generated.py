@@ -51,7 +51,9 @@ class Case:
         """The largest error of an entry, in its own unit and relative to the answer's size."""
         answer, units = self.data["answer"].astype(float), self.data["units"].astype(float)
         size = np.abs(answer / units).max() or np.abs(self.x0 / units).max()
-        return float(np.nan_to_num(np.abs((np.asarray(x, float) - answer) / units), nan=np.inf).max() / size)
+        return float(
+            np.nan_to_num(np.abs((np.asarray(x, float) - answer) / units), nan=np.inf).max() / size
+        )
 
     @property
     def tol(self) -> float:
@@ -87,17 +89,28 @@ def draw(seed: int, sizes: tuple[int, ...] | None = None) -> Case:
 
     kind = rng.choice(["plain", "plain", "tiny", "huge", "mixed"])
     digits = 6 if dtype is np.float64 else 3
-    powers = {"plain": 0, "tiny": -2 * digits, "huge": 2 * digits, "mixed": rng.uniform(-digits, digits, n)}
+    powers = {
+        "plain": 0,
+        "tiny": -2 * digits,
+        "huge": 2 * digits,
+        "mixed": rng.uniform(-digits, digits, n),
+    }
     units = 10.0 ** powers[kind] * np.ones(n)
     z0 = rng.normal(size=n) * rng.choice([0.1, 1, 5])
     z0 = np.maximum(z0, -0.9) if list(SHAPES)[shape] == "barrier" else z0
     away = units * (mirrors[0].T @ z0 if n <= 100 else _rotate(z0, mirrors[::-1]))
     place = rng.choice(["general", "general", "start at zero", "answer at zero"])
-    answer = {"general": units * rng.normal(size=n), "start at zero": -away, "answer at zero": 0 * away}[place]
+    answer = {
+        "general": units * rng.normal(size=n),
+        "start at zero": -away,
+        "answer at zero": 0 * away,
+    }[place]
     scale = 10 ** rng.choice([0, rng.uniform(-10, 10)])
     offset = scale * rng.choice([0, 0, 1, -1e4, 1e8])
 
-    numbers = dict(answer=answer, units=units, mirrors=mirrors, weights=weights, scale=scale, offset=offset)
+    numbers = dict(
+        answer=answer, units=units, mirrors=mirrors, weights=weights, scale=scale, offset=offset
+    )
     data = {name: np.asarray(value, dtype) for name, value in numbers.items()}
     description = (
         f"seed {seed}: {dtype.__name__}, n={n}, {list(SHAPES)[shape]}, "

@@ -44,11 +44,15 @@ def interleaved(calls: dict[str, Callable[[], Any]], seconds: float = 0.25) -> d
     return {name: float(np.median(runs)) for name, runs in times.items()}
 
 
-def _over_lanes(problem: Problem, solve: Callable[..., Any], on_host: bool = False) -> Callable[..., Any]:
+def _over_lanes(
+    problem: Problem, solve: Callable[..., Any], on_host: bool = False
+) -> Callable[..., Any]:
     if not problem.lanes:
         return solve
     if on_host:  # a path, one penalty at a time
-        return lambda x0, args, l1, *rest: tuple(map(np.stack, zip(*(solve(x0, args, w, *rest) for w in l1))))
+        return lambda x0, args, l1, *rest: tuple(
+            map(np.stack, zip(*(solve(x0, args, w, *rest) for w in l1)))
+        )
     return jax.vmap(solve, (None, problem.axes, 0 if problem.is_path else None, None, None))
 
 
@@ -70,7 +74,9 @@ def _gap_meter(problem: Problem) -> Callable[[Any], float]:
 
     def gap(x: Any) -> float:
         with jax.enable_x64():
-            gaps = (np.asarray(total(np.asarray(x, float), *data)) - least) / np.maximum(span, 1e-300)
+            gaps = (np.asarray(total(np.asarray(x, float), *data)) - least) / np.maximum(
+                span, 1e-300
+            )
         if problem.bounds is None and np.nanmin(gaps, initial=0) < -1e-9:
             raise AssertionError(f"A solver beat the reference on {problem.name}.")
         return float(np.max(gaps))
@@ -78,7 +84,9 @@ def _gap_meter(problem: Problem) -> Callable[[Any], float]:
     return gap
 
 
-def _loosest(run: Callable[..., Any], reached: Callable[[Any], bool], ladder: np.ndarray, cap: float) -> tuple[float, int, Any] | None:
+def _loosest(
+    run: Callable[..., Any], reached: Callable[[Any], bool], ladder: np.ndarray, cap: float
+) -> tuple[float, int, Any] | None:
     """Bisect for the loosest tolerance that reaches the gap, with steps for `cap` seconds."""
     run(0.0, 2)
     trial = timed(lambda: run(0.0, 8))[1]
@@ -98,7 +106,9 @@ def _loosest(run: Callable[..., Any], reached: Callable[[Any], bool], ladder: np
     return found
 
 
-def measure(problem: Problem, dtypes: list[str], wanted: Callable[[str, str], bool], cap: float) -> dict[str, dict[str, Result]]:
+def measure(
+    problem: Problem, dtypes: list[str], wanted: Callable[[str, str], bool], cap: float
+) -> dict[str, dict[str, Result]]:
     """Results by dtype and solver. A solver gets `cap` seconds, or eight times ours if more."""
     gap = _gap_meter(problem)
     results = {}
@@ -109,7 +119,9 @@ def measure(problem: Problem, dtypes: list[str], wanted: Callable[[str, str], bo
     return results
 
 
-def _compare(problem: Problem, lineup: dict[str, solvers.Solve], reached: Callable[[Any], bool], cap: float) -> dict[str, Result]:
+def _compare(
+    problem: Problem, lineup: dict[str, solvers.Solve], reached: Callable[[Any], bool], cap: float
+) -> dict[str, Result]:
     data = jax.tree.map(lambda a: jnp.asarray(a, float), (problem.x0, problem.args, problem.l1))
     results, calls = {}, {}
     for name, solve in lineup.items():
@@ -121,12 +133,19 @@ def _compare(problem: Problem, lineup: dict[str, solvers.Solve], reached: Callab
         if name not in (solvers.SWEEP, solvers.COORDINATE_DESCENT):
             solve = _over_lanes(problem, solve, name in solvers.ON_HOST)
         if name not in solvers.ON_HOST:
-            solve, result.compile_seconds = timed(lambda: jax.jit(solve).lower(*data, *limits(1, 1)).compile())  # noqa: B023
+            solve, result.compile_seconds = timed(
+                lambda: jax.jit(solve).lower(*data, *limits(1, 1)).compile()
+            )  # noqa: B023
             memory = solve.memory_analysis()
             result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
 
         ladder = LADDER[LADDER < 1] if name.startswith(solvers.OURS) else LADDER
-        found = _loosest(lambda *a: solve(*data, *limits(*a)), reached, ladder, 20 * cap if name == solvers.OURS else cap)  # noqa: B023
+        found = _loosest(
+            lambda *a: solve(*data, *limits(*a)),
+            reached,
+            ladder,
+            20 * cap if name == solvers.OURS else cap,
+        )  # noqa: B023
         if found is None:
             continue
         result.tol, steps, counts = found

@@ -88,7 +88,9 @@ def _quadratic(n: int, condition: float, held_out: bool) -> Problem:
     rng = np.random.default_rng(n)
     Q = np.linalg.qr(rng.normal(size=(n, n)))[0]
     A = (Q * np.geomspace(1 / condition, 1, n)) @ Q.T
-    return Problem(f"quadratic {n}", f.quadratic, np.zeros(n), (A, A @ rng.normal(size=n)), held_out)
+    return Problem(
+        f"quadratic {n}", f.quadratic, np.zeros(n), (A, A @ rng.normal(size=n)), held_out
+    )
 
 
 def _log_sum_exp(n: int, held_out: bool) -> Problem:
@@ -143,7 +145,14 @@ def single(libsvm: Path | None = None) -> Iterator[Problem]:
 
 def _path(problem: Problem, lanes: int, held_out: bool = False) -> Problem:
     args = *problem.args[:2], np.geomspace(1e-4, 1, lanes)
-    return Problem(f"{problem.name}, {lanes} penalties", problem.fun, problem.x0, args, held_out, (None, None, 0))
+    return Problem(
+        f"{problem.name}, {lanes} penalties",
+        problem.fun,
+        problem.x0,
+        args,
+        held_out,
+        (None, None, 0),
+    )
 
 
 def small_fits(model: str, lanes: int, rows: int, held_out: bool = False) -> Problem:
@@ -153,7 +162,14 @@ def small_fits(model: str, lanes: int, rows: int, held_out: bool = False) -> Pro
     scores = np.einsum("lrn,ln->lr", X, rng.normal(size=(lanes, 5)))
     noisy = scores + rng.logistic(size=scores.shape)
     args = (X, np.sign(noisy), 0.01) if model == "logistic" else (X, noisy, 2.0)
-    return Problem(f"{model}, {lanes:,} small fits", getattr(f, model), np.zeros(5), args, held_out, (0, 0, None))
+    return Problem(
+        f"{model}, {lanes:,} small fits",
+        getattr(f, model),
+        np.zeros(5),
+        args,
+        held_out,
+        (0, 0, None),
+    )
 
 
 def batches() -> Iterator[Problem]:
@@ -165,13 +181,19 @@ def batches() -> Iterator[Problem]:
     X, y = table("randhie")
     weights = np.random.default_rng(0).poisson(1.0, (256, len(y[::10]))).astype(float)
     args = X[::10], y[::10], weights
-    yield Problem("poisson randhie raw, 256 bootstraps", f.poisson, np.zeros(10), args, True, (None, None, 0))
+    yield Problem(
+        "poisson randhie raw, 256 bootstraps", f.poisson, np.zeros(10), args, True, (None, None, 0)
+    )
 
 
-def _sparse(model: str, name: str, standardised: bool, fractions: Any, held_out: bool = False) -> Problem:
+def _sparse(
+    model: str, name: str, standardised: bool, fractions: Any, held_out: bool = False
+) -> Problem:
     """An L1 fit with a free intercept, at fractions of the penalty that zeroes everything."""
     X, y = table(name, standardised)
-    fun, args = (f.logistic, (X, _signs(y), 0.0)) if model == "logistic" else (f.least_squares, (X, y))
+    fun, args = (
+        (f.logistic, (X, _signs(y), 0.0)) if model == "logistic" else (f.least_squares, (X, y))
+    )
     response = _signs(y) / 2 if model == "logistic" else y
     largest = np.abs(X.T @ (response - response.mean())).max() / len(y)
     l1 = np.multiply.outer(fractions, largest * np.r_[np.ones(X.shape[1] - 1), 0])
@@ -193,9 +215,22 @@ def penalised() -> Iterator[Problem]:
     yield Problem("L1 squares 500×2000", f.least_squares, np.zeros(2000), (X, y), l1=l1)
     for name, held_out in (("diabetes", False), ("digits", True)):
         X, y = table(name)
-        yield Problem(f"nonnegative squares {name} raw", f.least_squares, np.zeros(X.shape[1]), (X, y), held_out, bounds=(0.0, np.inf))
+        yield Problem(
+            f"nonnegative squares {name} raw",
+            f.least_squares,
+            np.zeros(X.shape[1]),
+            (X, y),
+            held_out,
+            bounds=(0.0, np.inf),
+        )
     image = _restoration(128, 0.0, False)
-    yield Problem("bounded denoising 128×128", image.fun, np.clip(image.x0, 0.2, 0.8), image.args, bounds=(0.2, 0.8))
+    yield Problem(
+        "bounded denoising 128×128",
+        image.fun,
+        np.clip(image.x0, 0.2, 0.8),
+        image.args,
+        bounds=(0.2, 0.8),
+    )
     yield _sparse("squares", "diabetes", True, np.geomspace(1e-3, 1, 64))
     yield _sparse("logistic", "breast_cancer", True, np.geomspace(1e-3, 1, 32))
     yield _sparse("squares", "randhie", False, np.geomspace(1e-4, 1, 16), held_out=True)

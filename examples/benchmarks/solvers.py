@@ -40,7 +40,9 @@ def ours(problem: Problem, sweep: bool = False, **options: Any) -> Solve:
         if sweep:
             sol = ag.sweep(problem.fun, x0, args, in_axes=(None, problem.axes), **shared)
         else:
-            sol = ag.minimize(problem.fun, x0, args, prox=None if l1 is None else ag.prox.l1(l1), **shared)
+            sol = ag.minimize(
+                problem.fun, x0, args, prox=None if l1 is None else ag.prox.l1(l1), **shared
+            )
         return sol.x, jnp.stack([sol.num_evals, sol.num_hvps], axis=-1)
 
     return solve
@@ -57,7 +59,11 @@ def optax_lbfgs(problem: Problem) -> Solve:
             x, state, evals = carry
             value, grad = state[-1].value, state[-1].grad
             updates, state = opt.update(grad, state, x, value=value, grad=grad, value_fn=fun)
-            return optax.apply_updates(x, updates), state, evals + state[-1].info.num_linesearch_steps
+            return (
+                optax.apply_updates(x, updates),
+                state,
+                evals + state[-1].info.num_linesearch_steps,
+            )
 
         def going(carry: Any) -> Array:
             _, state, evals = carry
@@ -168,7 +174,9 @@ def scipy_lbfgsb(problem: Problem) -> Solve:
     return solve
 
 
-def coordinate_descent(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
+def coordinate_descent(
+    x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array
+) -> tuple[Any, Any]:
     """scikit-learn's lasso, warm-started along a path. The last column is the intercept's."""
     X, y, l1 = np.asarray(args[0]), np.asarray(args[1]), np.asarray(l1)
     has_intercept = l1.flat[-1] == 0
@@ -188,7 +196,9 @@ def lineup(problem: Problem) -> dict[str, Solve]:
     solvers = {OURS: ours(problem)}
     if problem.penalised:
         first_order = "ProjectedGradient" if problem.l1 is None else "ProximalGradient"
-        solvers |= {f"JAXopt {name}": jaxopt_solver(problem, name) for name in (first_order, "LBFGSB")}
+        solvers |= {
+            f"JAXopt {name}": jaxopt_solver(problem, name) for name in (first_order, "LBFGSB")
+        }
         if problem.l1 is not None and problem.fun is objectives.least_squares:
             solvers[COORDINATE_DESCENT] = coordinate_descent
         return solvers | {SCIPY: scipy_lbfgsb(problem)}

@@ -1,0 +1,119 @@
+"""Whether a run has converged, has failed, or should go on."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from accgraal_jax import vectors
+from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT, by_hessian
+from accgraal_jax.solver.monitor import Monitor
+from accgraal_jax.solver.probe_survey import by_probes, look_for_weak_directions
+from accgraal_jax.solver.problem import Problem
+from accgraal_jax.solver.state import FLOOR_HITS, SolverState
+from accgraal_jax.solver.status import RUNNING, Status
+from accgraal_jax.solver.survey import Findings
+from accgraal_jax.vectors import Vector
+
+ROUGH = 1.001e-3  # a looser tol asks for a rough answer, which gets a quick check
+
+
+def default_tol(dtype: Any) -> float:
+    return 1e-6 if jnp.finfo(dtype).bits == 64 else 3e-4
+
+
+class Examination(NamedTuple):
+    found: Findings
+    confirmed: Array  # whether the survey puts x within tol of a minimiser
+
+
+@dataclass(frozen=True)
+class Judge:
+    problem: Problem
+    tol: Array
+
+    @property
+    def size(self) -> int:
+        return vectors.size(self.problem.x0)
+
+    @property
+    def strict(self) -> Array:
+        return self.tol <= ROUGH
+
+    @property
+    def target(self) -> Array:
+        """The run's own estimate of its error at which it asks for a verdict.
+
+        Probes alone cannot see a weak direction that mixes the unknowns, so for a rough answer
+        the run goes on to about tol², where that direction's gradient is likely to stand out.
+        """
+        if self.size <= FEW:
+            return self.tol
+        strict = self.tol if self.size <= HESSIAN_LIMIT else self.tol / 100
+        return jnp.where(self.strict, strict, self.tol**2 / 3)
+
+    def is_stuck(self, monitor: Monitor) -> Array:
+        """No progress for as long as the run took until its last progress."""
+        patience = 50 if self.size <= HESSIAN_LIMIT else 300
+        return monitor.age - monitor.record_age >= jnp.maximum(patience, monitor.record_age)
+
+    def forms_hessian(self, state: SolverState) -> Array | bool:
+        if FEW < self.size <= HESSIAN_LIMIT:
+            return self.strict | ~state.agenda.candidate
+        return self.size <= FEW
+
+    def by_hessian(self, state: SolverState) -> Examination:
+        # An entry far below the size of x is held to its own size for as long as that helps.
+        exacting = (
+            self.strict & ~self.is_stuck(state.monitor) & (state.monitor.floor_hits < FLOOR_HITS)
+        )
+        found = by_hessian(
+            self.problem, state.method.best, self.tol, jnp.where(exacting, 3.0, jnp.inf)
+        )
+        return Examination(found, found.error <= self.tol)
+
+    def by_probes(self, state: SolverState) -> Examination:
+        monitor, best, seed = state.monitor, state.method.best, 16 * state.monitor.age
+        settled = 3 * jnp.maximum(monitor.error, monitor.wander) <= self.tol
+        believed = state.agenda.candidate & (monitor.error <= self.target) | settled & (
+            monitor.floor_hits > 0
+        )
+        found = by_probes(self.problem, best, self.tol, seed, ~believed)
+        if self.size > HESSIAN_LIMIT:
+            wanted, budget = (
+                self.strict & believed & (found.error <= self.tol),
+                4 * monitor.age + 1000,
+            )
+            found = look_for_weak_directions(
+                self.problem, best, self.tol, seed, found, state.method.metric, budget, wanted
+            )
+        return Examination(found, believed & (found.error <= self.tol))
+
+    def status(
+        self, state: SolverState, examined: Examination, residual: Vector, energy: Array
+    ) -> Array:
+        """The status after a survey. `energy` is Σ Hᵢᵢxᵢ²."""
+        monitor, best, (found, confirmed) = state.monitor, state.method.best, examined
+        eps = jnp.finfo(self.tol.dtype).eps
+        pull, extent, start = vectors.sums(
+            lambda x, r, x0: (abs(x * r), abs(x), abs(x0)), best.x, residual, self.problem.x0
+        )
+        stationary, stuck = monitor.residual == 0, self.is_stuck(monitor)
+
+        # Down an exponential tail, each stage is as long as the last until the gradient is lost.
+        escaping = (monitor.drift >= 3) & (
+            found.flat | (found.error * extent > monitor.stride / 100)
+        )
+        far = (monitor.drift >= 8) | (eps * extent > jnp.maximum(1, start))
+
+        # No error is small relative to x = 0. There, x need only be lost in the gradient's noise.
+        only_noise = (monitor.floor_hits > 0) | (monitor.fall <= eps**1.5 * abs(best.value))
+        tiny = 100 * eps * jnp.where((start == 0) & only_noise, self.size, start)
+        at_zero = stuck & (extent <= tiny) & (extent > 0) & (pull >= energy / 100)
+
+        return jnp.select(
+            [(confirmed | at_zero) & ~escaping, escaping & stationary | stuck & far, stuck],
+            [Status.SUCCESS, Status.NO_MINIMISER, Status.STALLED],
+            RUNNING,
+        ).astype(jnp.int32)
