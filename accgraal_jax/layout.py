@@ -22,7 +22,8 @@ class Layout:
     """
 
     def __init__(self, tree: Any, name: str, as_tree: bool = False) -> None:
-        paths, self._structure = jax.tree.flatten_with_path(tree)
+        paths = jax.tree.leaves_with_path(tree)
+        self._structure: Any = jax.tree.structure(tree)
         self._leaves = [leaf for _, leaf in paths]
         self._unknown = [i for i, leaf in enumerate(self._leaves) if _is_unknown(leaf)]
         if not any(np.size(self._leaves[i]) for i in self._unknown):

@@ -118,11 +118,8 @@ def best_params(state: Any) -> Vector:
     def is_ours(node: Any) -> bool:
         return isinstance(node, State)
 
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, optax.MaskedNode)
-
     def merge(*leaves: Any) -> Any:
-        found = [leaf for leaf in leaves if not is_masked(leaf)]
+        found = [leaf for leaf in leaves if not _is_masked(leaf)]
         if len(found) > 1:
             raise ValueError("Several accgraal states hold the same leaf. Pass just one of them.")
         return (found or leaves)[0]
@@ -131,7 +128,7 @@ def best_params(state: Any) -> Vector:
     if not states:
         raise ValueError("best_params needs an optimizer state that holds an accgraal state.")
     answers = [(s.best if isinstance(s, OneCallState) else s.bar).x for s in states]
-    return jax.tree.map(merge, *answers, is_leaf=is_masked)
+    return jax.tree.map(merge, *answers, is_leaf=_is_masked)
 
 
 def _paper(method: Paper) -> optax.GradientTransformationExtraArgs:
@@ -152,9 +149,7 @@ def _paper(method: Paper) -> optax.GradientTransformationExtraArgs:
                 "variant='paper' evaluates the loss at x̄ too. Call update(grads, state, params, "
                 "value=value, value_fn=loss), or use variant='one_call'."
             )
-        if jax.tree.structure(params) != jax.tree.structure(
-            params, is_leaf=lambda node: isinstance(node, optax.MaskedNode)
-        ):
+        if any(map(_is_masked, jax.tree.leaves(params, is_leaf=_is_masked))):
             raise ValueError(
                 "variant='paper' cannot call value_fn on the part of the parameters that "
                 "optax.masked or optax.partition gives it. Use variant='one_call' there."
@@ -245,3 +240,7 @@ def _as_leaves(params: Vector) -> Vector:
         return jnp.asarray(leaf, jnp.result_type(leaf))
 
     return jax.tree.map_with_path(check, params)
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)

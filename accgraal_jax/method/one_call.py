@@ -189,7 +189,7 @@ class OneCall:
             forget=state.promise < 0,
         )
         # Where f shows no curvature there is no pair to learn from, so lengthen the step.
-        flat = learning & accepted & (seen.length > 0)
+        flat = learning & accepted
         flat_step = jnp.where(flat, recursion.bounded(4 * state.first_step), state.first_step)
         return state.metric.learn(pair), jnp.where(usable, 1, flat_step)
 

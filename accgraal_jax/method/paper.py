@@ -72,8 +72,8 @@ class Paper:
         beta = jnp.where(eta == (1 + gamma) * state.eta, 1, eta / (state.alpha * H))
         x, bar, eta_before, H_before = state.x, state.bar, state.eta, state.H
 
-        # Ours: a step out of f's domain, or a first step so far up a wall that η collapses, starts the
-        # algorithm again from x̄ with a shorter step.
+        # Ours: a step out of f's domain, or a first step so far up a wall that η collapses,
+        # starts the algorithm again from x̄ with a shorter step.
         wall = (state.eta == state.H) & (ahead.bend > 1e4 * abs(ahead.slope))
         retreats = seeded & (~finite | state.restarting | wall | ~jnp.isfinite(ahead.bend))
         starts = ~seeded | retreats

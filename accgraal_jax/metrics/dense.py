@@ -78,6 +78,6 @@ class Dense(Record):
             return M - jnp.outer(pivot, column), d, rest, free, room(d, rest, free)
 
         d, rest, free = 0 * r, -vectors.times(self.matrix, jnp.where(held, 0, r)), r == r
-        start = (self.matrix, d, rest, free, room(d, rest, free))
+        start: tuple[Array, ...] = (self.matrix, d, rest, free, room(d, rest, free))
         _, d, rest, _, _ = lax.while_loop(lambda carry: jnp.min(carry[-1]) < 1, pin, start)
         return unravel(d + rest)

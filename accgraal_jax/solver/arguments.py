@@ -1,4 +1,4 @@
-"""Check and tidy the arguments that `minimize` and `sweep` share, and compile once for each kind."""
+"""The arguments that `minimize` and `sweep` share: checked, tidied and compiled for."""
 
 import functools
 from collections.abc import Callable, Hashable

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from accgraal_jax import binding, inputs
@@ -108,10 +109,11 @@ def _with_bar(loop: Loop, bar: Bar) -> Callable[[Run], Run]:
 
 
 def _check_state(saved: Any, fresh: SolverState) -> SolverState:
-    def types(state: Any) -> Any:
-        return [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(state)]
+    def types(state: Any) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(state)
+        return structure, *((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
 
-    if jax.tree.structure(saved) != jax.tree.structure(fresh) or types(saved) != types(fresh):
+    if not isinstance(saved, SolverState) or types(saved) != types(fresh):
         raise ValueError(
             "state does not fit this call. It must be the sol.state of a call with the same "
             "shapes and dtypes in x0, and the same variant, metric and memory."

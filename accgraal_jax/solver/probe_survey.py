@@ -65,7 +65,7 @@ def by_probes(problem: Problem, best: Point, tol: Array, seed: Array, thorough: 
 
 
 class _Search(NamedTuple):
-    count: Array
+    products: Array
     v: Vector  # what is left of the random vector
     r: Vector  # Kv
     p: Vector
@@ -126,7 +126,7 @@ def look_for_weak_directions(
             z = precondition(r)
             energy = jnp.where(bend > 0, vectors.dot(r, z), 0)
             return _Search(
-                count=s.count + 1,
+                products=s.products + 1,
                 v=vectors.add_scaled(s.v, -alpha, s.p),
                 r=r,
                 p=vectors.add_scaled(z, energy / s.energy, s.p),
@@ -137,7 +137,7 @@ def look_for_weak_directions(
 
         def descend(start: _Search, fall: float) -> _Search:
             def going(s: _Search) -> Array:
-                return survives(s) & (s.energy > fall**2 * start.energy) & (s.count < budget)
+                return survives(s) & (s.energy > fall**2 * start.energy) & (s.products < budget)
 
             return lax.while_loop(going, iterate, start)
 
@@ -145,7 +145,7 @@ def look_for_weak_directions(
         start = begin(noise, vectors.scale(0.0, noise), 0 * seed)
         end = descend(start, max(4 * eps, 1e-12))
         if tol.dtype == jnp.float32:  # once more, from the true residual, to shed the rounding
-            end = descend(begin(end.v, end.newton, end.count), 1e-2)
+            end = descend(begin(end.v, end.newton, end.products), 1e-2)
 
         # What survives is flat to rounding. Its slope must be too.
         pull, bend = vectors.sums(lambda v, g, r: (v * g, v * r), end.v, system.pull, end.r)
@@ -154,13 +154,13 @@ def look_for_weak_directions(
             end.newton, jnp.where(survives(end), pull / stiffness, 0), end.v
         )
         error = jnp.maximum(error, survey.relative_error(system.step(newton), size, unit))
-        error = jnp.where(end.count < budget, error, jnp.inf)
+        error = jnp.where(end.products < budget, error, jnp.inf)
         if tol.dtype == jnp.float32:
             suspect = survives(end) & (error <= tol)
             least = end.drop / 100 + (2 * eps) ** 2 * start.energy * squared(end.v) / squared(noise)
             level = survey.is_truly_flat(problem, x, system.free(end.v), least, suspect)
             error = jnp.where(level, error, jnp.inf)
-        return x, error, end.count
+        return x, error, end.products
 
     _, error, products = survey.only_if(wanted, search, (best.x, found.error, 0 * seed))
     return found._replace(error=error, products=found.products + products)
@@ -181,4 +181,4 @@ def _random_signs(like: Vector, seed: Array) -> Vector:
         return jnp.where(uniform < 0.5, uniform - 1, uniform)
 
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten([draw(number, leaf) for number, leaf in enumerate(leaves)])
+    return jax.tree.unflatten(structure, [draw(number, leaf) for number, leaf in enumerate(leaves)])

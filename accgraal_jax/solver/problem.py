@@ -21,7 +21,7 @@ class Call(NamedTuple):
     """The arguments of `minimize` that may hold arrays."""
 
     x0: Any
-    args: tuple[Any, ...]
+    args: Any
     bounds: tuple[Any, Any] | None
     prox: binding.Spec
     tol: Any
@@ -36,11 +36,11 @@ class Hoisted:
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
         self.jaxpr, self.data = closed.jaxpr, list(closed.consts)
-        self._structure = jax.tree.structure(shapes)
+        self.output = shapes
 
     def apply(self, data: list[Any], *args: Any) -> Any:
         outputs = jax.core.eval_jaxpr(self.jaxpr, data, *jax.tree.leaves(args))
-        return self._structure.unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(self.output), outputs)
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,7 @@ def pose(fun: Callable[..., Any], has_aux: bool, call: Call) -> Problem:
         penalty=penalty,
         x0=x0 if penalty is None else penalty.project(x0),
         inputs=(data, bounds, prox),
-        value_eps=max(
-            float(jnp.finfo(d).eps) for d in (traced.jaxpr.outvars[0].aval.dtype, layout.dtype)
-        ),
+        value_eps=max(float(jnp.finfo(d).eps) for d in (traced.output.dtype, layout.dtype)),
         work=_work(traced.jaxpr) / vectors.size(x0),
     )
 

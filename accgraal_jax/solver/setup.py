@@ -46,12 +46,15 @@ def build_loop(settings: Settings, call: Call) -> Loop:
     # Where the metric can use a Hessian, survey as soon as a stage has cost about as much.
     uses_hessian = isinstance(metric, metrics.Dense) and size <= HESSIAN_LIMIT
     interval = int(4 + size * 0.25) if uses_hessian else 100
+    patience = 50 if uses_hessian else 1000 if settings.variant == "paper" else 300
     tol = default_tol(dtype) if call.tol is None else call.tol
     tol, gtol, max_steps = jax.lax.stop_gradient((tol, call.gtol, call.max_steps))
     return Loop(
         problem=problem,
         stepper=stepper,
-        judge=Judge(problem, jnp.maximum(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny)),
+        judge=Judge(
+            problem, jnp.maximum(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny), patience
+        ),
         gtol=None if gtol is None else jnp.asarray(gtol).astype(dtype),
         max_steps=jnp.minimum(max_steps, 2**30).astype(jnp.int32),
         first_survey=0 if metric is not None and size <= FEW else interval,

@@ -24,13 +24,15 @@ RUNNING = Status.MAX_STEPS  # the status of a run that is cut off
 
 _MESSAGES = {
     Status.SUCCESS: "x is within about tol of a minimiser.",
-    Status.SMALL_GRADIENT: "The gradient norm fell to gtol. That alone does not bound the error in x.",
+    Status.SMALL_GRADIENT: "The gradient norm fell to gtol, which does not bound the error in x.",
     Status.MAX_STEPS: "Out of steps. Raise max_steps, or continue with state=sol.state.",
     Status.STALLED: (
         "Progress stopped before x could be confirmed to tol. Use float64 or a looser tol. If "
         "that fails, check that f is smooth and has a minimiser, and pass kinks as prox or bounds."
     ),
-    Status.BAD_START: "The value or gradient at x0 is not finite. Check the data, and start inside f's domain.",
+    Status.BAD_START: (
+        "The value or gradient at x0 is not finite. Check the data, and start inside f's domain."
+    ),
     Status.NO_MINIMISER: (
         "f keeps falling as x grows: it is unbounded, or its infimum is not attained. "
         "Add a penalty or bounds."

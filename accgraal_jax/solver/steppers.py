@@ -46,7 +46,7 @@ class OneCallStepper:
     def reseed(
         self, state: OneCallState, unit: Vector, inverse: Array | None, unleash: Array
     ) -> OneCallState:
-        """Give the metric a survey's findings, unless an epoch is under way in it.
+        """Give the metric a survey's findings, and start an epoch in it.
 
         With `unleash`, the Newton step that follows is not held to the length of the last move.
         """
@@ -65,7 +65,7 @@ class OneCallStepper:
             )
         else:
             new = state.replace(metric=metric.revise(diagonal))
-        return vectors.where(state.restarting, new, state)
+        return new.replace(restarting=jnp.ones_like(state.restarting))
 
     def carry_over(self, state: OneCallState) -> OneCallState:
         """A fresh run from x̄, for a changed objective. Only the metric is kept."""

@@ -32,6 +32,7 @@ class Examination(NamedTuple):
 class Judge:
     problem: Problem
     tol: Array
+    patience: int  # the least number of steps without progress before giving up
 
     @property
     def size(self) -> int:
@@ -55,8 +56,7 @@ class Judge:
 
     def is_stuck(self, monitor: Monitor) -> Array:
         """No progress for as long as the run took until its last progress."""
-        patience = 50 if self.size <= HESSIAN_LIMIT else 300
-        return monitor.age - monitor.record_age >= jnp.maximum(patience, monitor.record_age)
+        return monitor.age - monitor.record_age >= jnp.maximum(self.patience, monitor.record_age)
 
     def forms_hessian(self, state: SolverState) -> Array | bool:
         if FEW < self.size <= HESSIAN_LIMIT:

@@ -1,5 +1,6 @@
 """Warm time to a fixed gap, with each solver stopping by its own rule."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -125,36 +126,47 @@ def _compare(
     data = jax.tree.map(lambda a: jnp.asarray(a, float), (problem.x0, problem.args, problem.l1))
     results, calls = {}, {}
     for name, solve in lineup.items():
-        result = results[name] = Result()
-
-        def limits(tol: float, steps: int) -> tuple[Any, Any]:
-            return jnp.asarray(np.asarray(tol, data[0].dtype)), jnp.asarray(np.int32(steps))
-
-        if name not in (solvers.SWEEP, solvers.COORDINATE_DESCENT):
-            solve = _over_lanes(problem, solve, name in solvers.ON_HOST)
-        if name not in solvers.ON_HOST:
-            solve, result.compile_seconds = timed(
-                lambda: jax.jit(solve).lower(*data, *limits(1, 1)).compile()
-            )  # noqa: B023
-            memory = solve.memory_analysis()
-            result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
-
-        ladder = LADDER[LADDER < 1] if name.startswith(solvers.OURS) else LADDER
-        found = _loosest(
-            lambda *a: solve(*data, *limits(*a)),
-            reached,
-            ladder,
-            20 * cap if name == solvers.OURS else cap,
-        )  # noqa: B023
-        if found is None:
-            continue
-        result.tol, steps, counts = found
-        if name.startswith(solvers.OURS):
-            counts, result.hvps = counts[..., 0], float(counts[..., 1].mean())
-        result.evals = float(counts.mean())
-        calls[name] = lambda solve=solve, fixed=limits(result.tol, steps): solve(*data, *fixed)
-        if name == solvers.OURS:
-            cap = max(cap, 8 * timed(calls[name])[1])
+        results[name], call = _prepare(
+            problem, name, solve, data, reached, 20 * cap if name == solvers.OURS else cap
+        )
+        if call is not None:
+            calls[name] = call
+            if name == solvers.OURS:
+                cap = max(cap, 8 * timed(call)[1])
     for name, seconds in interleaved(calls).items():
         results[name].seconds = seconds
     return results
+
+
+def _prepare(
+    problem: Problem,
+    name: str,
+    solve: solvers.Solve,
+    data: Any,
+    reached: Callable[[Any], bool],
+    cap: float,
+) -> tuple[Result, Callable[[], Any] | None]:
+    """Compile a solver and find its tolerance. Returns the call to time, if there is one."""
+
+    def limits(tol: float, steps: int) -> tuple[Any, Any]:
+        return jnp.asarray(np.asarray(tol, data[0].dtype)), jnp.asarray(np.int32(steps))
+
+    result, is_ours = Result(), name.startswith(solvers.OURS)
+    if name not in (solvers.SWEEP, solvers.COORDINATE_DESCENT):
+        solve = _over_lanes(problem, solve, name in solvers.ON_HOST)
+    if name not in solvers.ON_HOST:
+        solve, result.compile_seconds = timed(
+            lambda: jax.jit(solve).lower(*data, *limits(1, 1)).compile()
+        )
+        memory = solve.memory_analysis()
+        result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
+
+    ladder = LADDER[LADDER < 1] if is_ours else LADDER  # our tol is relative
+    found = _loosest(lambda *rung: solve(*data, *limits(*rung)), reached, ladder, cap)
+    if found is None:
+        return result, None
+    result.tol, steps, counts = found
+    if is_ours:
+        counts, result.hvps = counts[..., 0], float(counts[..., 1].mean())
+    result.evals = float(counts.mean())
+    return result, functools.partial(solve, *data, *limits(result.tol, steps))

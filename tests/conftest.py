@@ -1,0 +1,14 @@
+import jax
+import matplotlib
+import pytest
+
+matplotlib.use("Agg")
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # the tests' time is compile time
+
+
+@pytest.fixture
+def float32():
+    with jax.enable_x64(False):
+        yield

@@ -1,0 +1,124 @@
+"""Success only at a minimiser, and the right status elsewhere."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import accgraal_jax as ag
+from examples.benchmarks import generated, objectives
+from tests.common import CENTRE, bowl, regression
+
+S = ag.Status
+RATES, PRICES = np.array([0.5, 2, 7, 20]), np.array([1e3, 10, 1, 0.1])
+SHARES, UNITS = np.array([1e-4, 0.01, 0.3, 2]), np.array([1e-4, 0.1, 10, 1e4])
+MARGINS = np.array([[1, 0.2, 0, 1], [0.5, 1, 1, 0], [2, -0.3, 0, 0], [0.3, 0.4, -1, 1]])
+ZERO, ONE = np.zeros(4), np.ones(4)
+
+
+def exponential(x):
+    return jnp.sum(jnp.exp(x) - RATES * x)
+
+
+def barrier(x):
+    return jnp.sum(PRICES * x - jnp.log(x))
+
+
+# name: the objective, the start, and the minimiser or the status
+HARD = {
+    "easy": (bowl, ZERO, CENTRE),
+    "gradient's square overflows": (lambda x: jnp.sum(jnp.cosh(x - CENTRE)), [60, -50, 40, 10], CENTRE),
+    "flat, then a cliff": (exponential, -200 * ONE, np.log(RATES)),
+    "shifted": (lambda x: bowl(x) + 1e8, ZERO, CENTRE),
+    "scaled down": (lambda x: 1e-12 * bowl(x), ZERO, CENTRE),
+    "scaled up": (lambda x: 1e12 * bowl(x), ZERO, CENTRE),
+    "optimal start": (bowl, CENTRE, CENTRE),
+    "start optimal to rounding": (lambda x: 1e3 * exponential(x), np.log(RATES), np.log(RATES)),
+    "long linear approach": (lambda x: 4 * objectives.huber(x, np.eye(4), CENTRE, 1), [1e4, -1e4, 3e3, -5e3], CENTRE),
+    "NaN value outside": (barrier, ONE, 1 / PRICES),
+    "answer near the edge": (lambda x: jnp.sum(x * jnp.log(x / SHARES) - x), ONE, SHARES),
+    "no curvature at the answer": (lambda x: jnp.sum((x - CENTRE) ** 4), 100 * ONE, CENTRE),
+    "mixed units": (lambda x: jnp.sum((UNITS * (x - CENTRE)) ** 2), ZERO, CENTRE),
+    "answer at zero": (lambda x: jnp.sum(jnp.exp(x) - x), ONE, ZERO),
+    "an ignored unknown": (lambda x: jnp.sum(jnp.cosh(x[1:] - 1)), ZERO, np.array([0, 1, 1, 1])),
+    "unbounded": (lambda x: CENTRE @ x, ZERO, S.NO_MINIMISER),
+    "unbounded in one direction": (lambda x: x[0] + jnp.sum((x[1:] - 1) ** 2), ZERO, S.NO_MINIMISER),
+    "infimum not attained": (lambda x: jnp.mean(jnp.logaddexp(0, -MARGINS @ x)), ZERO, S.NO_MINIMISER),
+    "start outside the domain": (barrier, -ONE, S.BAD_START),
+    "a kink": (lambda x: jnp.sum(abs(x - 1.1)) + 5 * abs(x[0] - 2 * x[1]), ZERO, S.STALLED),
+}  # fmt: skip
+
+
+def any_hard(x, which):
+    return jax.lax.switch(which, [fun for fun, *_ in HARD.values()], x)
+
+
+@pytest.mark.parametrize(
+    ("x64", "options"),
+    [
+        (False, {}),
+        (True, {}),
+        (False, dict(metric=None)),
+        (False, dict(metric="diagonal")),
+        (False, dict(metric="limited_memory")),
+        (False, dict(variant="paper")),
+    ],
+)
+def test_hard_cases(x64, options):
+    wrong = []
+    for which, (name, (_, x0, expected)) in enumerate(HARD.items()):
+        with jax.enable_x64(x64):
+            sol = ag.minimize(any_hard, np.asarray(x0, float), (np.int32(which),), **options)
+        if isinstance(expected, S):
+            right = not sol.success if options else sol.status == expected and sol.num_steps < 3000
+        else:
+            error = np.max(abs(np.asarray(sol.x) - expected) / np.maximum(1, abs(expected)))
+            close = error < (3e-3 if "no curvature" in name else 1e-3) ** (1.6 if x64 else 1)
+            right = close if sol.success else bool(options)  # a slower method may fail honestly
+        if not right:
+            wrong.append((name, sol.message, sol.num_steps, sol.x))
+    assert not wrong
+
+
+@pytest.mark.parametrize("size", [2, 20, 1000])
+def test_generated_problems(size):
+    solved = []
+    for seed in range(40 if size == 1000 else 150):
+        case = generated.draw(seed, (size,))
+        sol = ag.minimize(generated.objective, case.x0, (case.data,), max_steps=2000)
+        assert not sol.success or case.error(sol.x) <= 10 * case.tol, case.description
+        solved += [bool(sol.success)] * case.resolvable
+    assert np.mean(solved) >= (0.9 if size == 1000 else 0.98)
+
+
+@pytest.mark.parametrize("size", [5, 300])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_least_squares_with_no_unique_or_no_nonzero_answer(size, dtype):
+    def solve(X, y, x0):
+        return ag.minimize(
+            objectives.least_squares, x0.astype(dtype), (X.astype(dtype), y.astype(dtype))
+        )
+
+    X, y = regression(3 * size, size)
+    unexplained = y - X @ np.linalg.lstsq(X, y)[0]
+    for x0 in (np.zeros(size), np.ones(size)):
+        sol = solve(X, unexplained, x0)
+        assert sol.success and abs(sol.x).max() < 30 * np.finfo(dtype).eps
+
+    X[:, 0] = X[:, 1] + X[:, 2]
+    sol = solve(X, y, np.zeros(size))
+    assert sol.success and solve(X, y, np.asarray(sol.x)).success
+    np.testing.assert_allclose(X @ sol.x, X @ np.linalg.lstsq(X, y)[0], atol=1e-2)
+
+
+def test_a_loose_tol_is_not_fooled_by_a_hidden_weak_direction():
+    for size in (20, 1000):
+        normal = np.random.default_rng(0).normal(size=size)
+        normal /= np.linalg.norm(normal)
+
+        def fun(x, normal):
+            along = normal @ (x - 1)
+            return jnp.sum((x - 1 - along * normal) ** 2) + 1e-9 * along**2
+
+        sol = ag.minimize(fun, 5 * normal, (normal,), tol=1e-3)
+        assert not sol.success or abs(sol.x - 1).max() < 1e-2

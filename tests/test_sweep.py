@@ -1,0 +1,136 @@
+"""Sweeps, and work spread over devices and processes."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import accgraal_jax as ag
+from examples.benchmarks import objectives
+from examples.benchmarks.problems import small_fits
+from tests.common import CENTRE, STIFFNESS, bowl, regression
+
+
+def cpu_mesh(axis_type):
+    return jax.make_mesh((4,), ("d",), (axis_type,), devices=jax.devices("cpu"))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_sweep_gives_the_answers_of_vmap(devices, capsys):
+    problem = small_fits("logistic", 37, 20)
+    problem.args[0][5] = np.nan
+    solve = lambda *args: ag.minimize(problem.fun, problem.x0, args)
+    expected = jax.vmap(solve, problem.axes)(*problem.args)
+    sols = ag.sweep(
+        problem.fun, problem.x0, problem.args, in_axes=(None, problem.axes),
+        chunk_size=3, devices=jax.devices("cpu")[:devices], progress=True,
+    )  # fmt: skip
+    jax.effects_barrier()
+    np.testing.assert_array_equal(sols.status, expected.status)
+    np.testing.assert_allclose(sols.x, expected.x, atol=1e-5)
+    assert np.sum(sols.success) == 36 and "37/37" in capsys.readouterr().err
+
+
+def test_a_swept_lasso_path_can_be_differentiated():
+    def total(strengths):
+        sols = ag.sweep(
+            bowl,
+            np.zeros(4),
+            prox=ag.prox.l1(strengths),
+            in_axes=(None, None),
+            prox_axes=0,
+            chunk_size=2,
+        )
+        return jnp.sum(abs(sols.x))
+
+    strengths = np.array([0.1, 2, 7, 20, 50])
+    expected = -np.sum((strengths[:, None] < STIFFNESS * abs(CENTRE)) / STIFFNESS, axis=1)
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(strengths), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("in_axes", "message"),
+    [((0, (0,)), r"sizes \[3, 4\]"), ((None, None), "must exist"), ((None, (0, 0)), "prefix")],
+)
+def test_bad_axes_name_the_cause(in_axes, message):
+    with pytest.raises(ValueError, match=message):
+        ag.sweep(bowl, np.zeros((3, 4)), (np.zeros((4, 4)),), in_axes=in_axes)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_parameters_are_not_gathered(axis_type):
+    with jax.set_mesh(cpu_mesh(axis_type)):
+        centre = jax.device_put(np.linspace(1, 2, 40_000), P("d"))
+        solve = (
+            jax.jit(lambda c: ag.minimize(lambda x: jnp.sum(jnp.cosh(x - c)), 0 * c))
+            .lower(centre)
+            .compile()
+        )
+        sol = solve(centre)
+    assert sol.success and sol.x.sharding.spec == P("d") and "all-gather" not in solve.as_text()
+    np.testing.assert_allclose(sol.x, centre, rtol=1e-6)
+
+
+def test_sharded_data_is_not_gathered():
+    X, y = regression(400, 5)
+    args = jax.device_put((X, y), NamedSharding(cpu_mesh(AxisType.Auto), P("d")))
+    solve = (
+        jax.jit(lambda *args: ag.minimize(objectives.least_squares, np.zeros(5), args).x)
+        .lower(*args)
+        .compile()
+    )
+    assert "all-gather" not in solve.as_text()
+    np.testing.assert_allclose(solve(*args), np.linalg.lstsq(X, y)[0])
+
+
+@pytest.mark.parametrize("way", ["shard_map", "vmap", "sweep"])
+def test_a_sharded_batch(way):
+    solve = jax.vmap(lambda centre: ag.minimize(bowl, np.zeros(4), (centre,)).x)
+    if way == "shard_map":
+        solve = jax.shard_map(solve, in_specs=P("d"), out_specs=P("d"))
+    elif way == "sweep":
+        solve = lambda centres: ag.sweep(bowl, np.zeros(4), (centres,)).x
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        centres = jax.device_put(np.arange(32.0).reshape(8, 4), P("d"))
+        np.testing.assert_allclose(jax.jit(solve)(centres), centres, atol=1e-6)
+
+
+WORKER = """
+import sys
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_disable_most_optimizations", True)
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+import accgraal_jax as ag
+
+fun = lambda x, c: jnp.sum(jnp.cosh(x - c))
+centres = np.linspace(1, 2, 600, dtype="float32")
+sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("d",)), jax.P("d"))
+sharded = jax.make_array_from_callback(centres.shape, sharding, lambda index: centres[index])
+for sol in (ag.sweep(fun, 0.0, (centres,)), ag.minimize(fun, 0 * sharded, (sharded,))):
+    (mine,) = sol.x.addressable_shards
+    assert mine.data.shape == (300,)
+    np.testing.assert_allclose(mine.data, centres[mine.index], rtol=1e-3)
+"""
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    workers = [
+        subprocess.Popen([sys.executable, "-c", WORKER, address, rank], env=environment)
+        for rank in "01"
+    ]
+    try:
+        assert [worker.wait(timeout=180) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
