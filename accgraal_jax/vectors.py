@@ -94,7 +94,9 @@ def _totals(terms: Sequence[Array]) -> tuple[Array, ...]:
         lambda left, right: tuple(map(lax.add, left, right)),
         range(terms[0].ndim) if short else (1,),
     )
-    return tuple(rows) if short else _totals(rows)
+    if short:
+        return tuple(rows)
+    return _totals(rows) if jax.device_count() == 1 else tuple(map(jnp.sum, rows))
 
 
 def dot(x: Vector, z: Vector) -> Array:

@@ -10,7 +10,7 @@ STIFFNESS = np.array([1.0, 3.0, 10.0, 30.0])
 
 
 def bowl(x, centre=CENTRE):
-    return jnp.sum(STIFFNESS.astype(x.dtype) * (x - jnp.asarray(centre, x.dtype)) ** 2) / 2
+    return jnp.sum(STIFFNESS.astype(x.dtype) * (x - centre.astype(x.dtype)) ** 2) / 2
 
 
 def rosenbrock(x):

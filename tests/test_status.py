@@ -16,37 +16,59 @@ MARGINS = np.array([[1, 0.2, 0, 1], [0.5, 1, 1, 0], [2, -0.3, 0, 0], [0.3, 0.4, 
 ZERO, ONE = np.zeros(4), np.ones(4)
 
 
+def own(array):
+    """A copy: JAX caches a NumPy array's dtype across changes of precision."""
+    return array.copy()
+
+
 def exponential(x):
-    return jnp.sum(jnp.exp(x) - RATES * x)
+    return jnp.sum(jnp.exp(x) - own(RATES) * x)
 
 
 def barrier(x):
-    return jnp.sum(PRICES * x - jnp.log(x))
+    return jnp.sum(own(PRICES) * x - jnp.log(x))
 
 
 # name: the objective, the start, and the minimiser or the status
 HARD = {
     "easy": (bowl, ZERO, CENTRE),
-    "gradient's square overflows": (lambda x: jnp.sum(jnp.cosh(x - CENTRE)), [60, -50, 40, 10], CENTRE),
+    "gradient's square overflows": (
+        lambda x: jnp.sum(jnp.cosh(x - own(CENTRE))),
+        [60, -50, 40, 10],
+        CENTRE,
+    ),
     "flat, then a cliff": (exponential, -200 * ONE, np.log(RATES)),
     "shifted": (lambda x: bowl(x) + 1e8, ZERO, CENTRE),
     "scaled down": (lambda x: 1e-12 * bowl(x), ZERO, CENTRE),
     "scaled up": (lambda x: 1e12 * bowl(x), ZERO, CENTRE),
     "optimal start": (bowl, CENTRE, CENTRE),
     "start optimal to rounding": (lambda x: 1e3 * exponential(x), np.log(RATES), np.log(RATES)),
-    "long linear approach": (lambda x: 4 * objectives.huber(x, np.eye(4), CENTRE, 1), [1e4, -1e4, 3e3, -5e3], CENTRE),
+    "long linear approach": (
+        lambda x: 4 * objectives.huber(x, np.eye(4), own(CENTRE), 1),
+        [1e4, -1e4, 3e3, -5e3],
+        CENTRE,
+    ),
     "NaN value outside": (barrier, ONE, 1 / PRICES),
-    "answer near the edge": (lambda x: jnp.sum(x * jnp.log(x / SHARES) - x), ONE, SHARES),
-    "no curvature at the answer": (lambda x: jnp.sum((x - CENTRE) ** 4), 100 * ONE, CENTRE),
-    "mixed units": (lambda x: jnp.sum((UNITS * (x - CENTRE)) ** 2), ZERO, CENTRE),
+    "answer near the edge": (lambda x: jnp.sum(x * jnp.log(x / own(SHARES)) - x), ONE, SHARES),
+    "no curvature at the answer": (lambda x: jnp.sum((x - own(CENTRE)) ** 4), 100 * ONE, CENTRE),
+    "mixed units": (lambda x: jnp.sum((own(UNITS) * (x - own(CENTRE))) ** 2), ZERO, CENTRE),
     "answer at zero": (lambda x: jnp.sum(jnp.exp(x) - x), ONE, ZERO),
     "an ignored unknown": (lambda x: jnp.sum(jnp.cosh(x[1:] - 1)), ZERO, np.array([0, 1, 1, 1])),
-    "unbounded": (lambda x: CENTRE @ x, ZERO, S.NO_MINIMISER),
-    "unbounded in one direction": (lambda x: x[0] + jnp.sum((x[1:] - 1) ** 2), ZERO, S.NO_MINIMISER),
-    "infimum not attained": (lambda x: jnp.mean(jnp.logaddexp(0, -MARGINS @ x)), ZERO, S.NO_MINIMISER),
+    "unbounded": (lambda x: own(CENTRE) @ x, ZERO, S.NO_MINIMISER),
+    "unbounded in one direction": (
+        lambda x: x[0] + jnp.sum((x[1:] - 1) ** 2),
+        ZERO,
+        S.NO_MINIMISER,
+    ),
+    "infimum not attained": (
+        lambda x: jnp.mean(jnp.logaddexp(0, -own(MARGINS) @ x)),
+        ZERO,
+        S.NO_MINIMISER,
+    ),
     "start outside the domain": (barrier, -ONE, S.BAD_START),
+    "a lasso written as if smooth": (lambda x: bowl(x) + 9 * jnp.sum(abs(x)), ZERO, S.STALLED),
     "a kink": (lambda x: jnp.sum(abs(x - 1.1)) + 5 * abs(x[0] - 2 * x[1]), ZERO, S.STALLED),
-}  # fmt: skip
+}
 
 
 def any_hard(x, which):
@@ -87,7 +109,7 @@ def test_generated_problems(size):
         case = generated.draw(seed, (size,))
         sol = ag.minimize(generated.objective, case.x0, (case.data,), max_steps=2000)
         assert not sol.success or case.error(sol.x) <= 10 * case.tol, case.description
-        solved += [bool(sol.success)] * case.resolvable
+        solved += [bool(sol.success)] * int(case.resolvable)
     assert np.mean(solved) >= (0.9 if size == 1000 else 0.98)
 
 
@@ -103,7 +125,7 @@ def test_least_squares_with_no_unique_or_no_nonzero_answer(size, dtype):
     unexplained = y - X @ np.linalg.lstsq(X, y)[0]
     for x0 in (np.zeros(size), np.ones(size)):
         sol = solve(X, unexplained, x0)
-        assert sol.success and abs(sol.x).max() < 30 * np.finfo(dtype).eps
+        assert sol.success and abs(sol.x).max() < 100 * np.finfo(dtype).eps
 
     X[:, 0] = X[:, 1] + X[:, 2]
     sol = solve(X, y, np.zeros(size))

@@ -87,7 +87,7 @@ def test_running_on_after_convergence_stays_put(float32, options):
     _, state, path = train(
         ag.accgraal(**options), bowl, jnp.zeros(4), 20_000, record=lambda p, _: p
     )
-    assert np.abs(path[10_000:] - CENTRE).max() < 1e-3
+    assert np.abs(np.asarray(path[10_000:]) - CENTRE).max() < 1e-3
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state))
 
 

@@ -42,7 +42,7 @@ def advance(
 ) -> Epoch:
     """The gradient step, from the direction at x̃ and the curvature Λ(x̄; x̃)."""
     a = c.q * epoch.eta
-    eta = bounded(jnp.minimum(a, c.kappa * (epoch.H / a) * curvature))
+    eta = bounded(jnp.fmin(a, c.kappa * (epoch.H / a) * curvature))
     x = prox(vectors.add_scaled(epoch.x, -eta, direction), eta)
     return Epoch(x=x, eta=eta, H=epoch.H + eta)
 

@@ -12,7 +12,7 @@ from accgraal_jax.method import epoch as recursion
 from accgraal_jax.method import leap, restart, segment
 from accgraal_jax.method.constants import OneCallConstants
 from accgraal_jax.method.epoch import Epoch
-from accgraal_jax.method.penalty import Penalty, Separable, residual
+from accgraal_jax.method.penalty import Coupled, Penalty, Separable, residual
 from accgraal_jax.method.restart import Watchdog
 from accgraal_jax.method.segment import Point, Segment
 from accgraal_jax.metrics import Dense, LimitedMemory, Metric
@@ -139,7 +139,7 @@ class OneCall:
 
         gap = new.grad_length if self.penalty is None else vectors.length(self.residual(new))
         watchdog = state.watchdog.observe(gap)
-        wanted = ~accepted | _leaps(state)
+        wanted = ~accepted | self._learns(state)
         if self.penalty is not None:
             wanted |= gap <= 0.3 * state.first_residual
         # A leap is a whole epoch, so a restart follows it even when none is allowed.
@@ -164,13 +164,17 @@ class OneCall:
         step = self.initial_step * recursion.first_move(self.constants)
         return jnp.asarray(step, seen.length.dtype), jnp.full_like(seen.length, jnp.inf)
 
+    def _learns(self, state: OneCallState) -> bool:
+        """A coupled prox admits too little of a metric for secants to be of use."""
+        return state.metric is not None and not isinstance(self.penalty, Coupled)
+
     def _learn(
         self, state: OneCallState, point: Point, seen: Segment, accepted: Array, learning: Array
     ) -> tuple[Metric, Array]:
         """The metric and the first step for an epoch that starts after this segment."""
-        if state.metric is None:
+        if state.metric is None or not self._learns(state):
             step = recursion.bounded(jnp.minimum(seen.curvature, 1e6 * state.first_step))
-            return None, jnp.where(learning, step, state.first_step)
+            return state.metric, jnp.where(learning, step, state.first_step)
         usable = learning & (seen.bend > 0) & (seen.curvature > 0) & (seen.curvature < jnp.inf)
 
         def change(new: Array, old: Array) -> Array:

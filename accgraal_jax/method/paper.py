@@ -66,7 +66,7 @@ class Paper:
         finite = finite & jnp.isfinite(ahead.grad_length + ahead.length)
 
         lam = jnp.minimum(state.lam_behind, ahead.curvature)
-        eta = jnp.minimum((1 + gamma) * state.eta, nu * (state.H_before / state.eta_before) * lam)
+        eta = jnp.fmin((1 + gamma) * state.eta, nu * (state.H_before / state.eta_before) * lam)
         eta = bounded(eta)
         H = state.H + eta
         beta = jnp.where(eta == (1 + gamma) * state.eta, 1, eta / (state.alpha * H))

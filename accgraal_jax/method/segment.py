@@ -68,12 +68,12 @@ def measure(
     bregman = slope + bend - (end.value - start.value)
     rounding = 32 * eps * (abs(start.value) + abs(end.value))
     trusted = (bregman > 0) & (bregman < bend) & (bend > rounding)
+    curvature = unit * vectors.ratio(unit * jnp.where(trusted, 2 * bregman, abs(bend)), y_squared)
     return Segment(
         slope=slope,
         bend=bend,
         rise=jnp.where(trusted, end.value - start.value, slope + bend / 2),
-        curvature=unit
-        * vectors.ratio(unit * jnp.where(trusted, 2 * bregman, abs(bend)), y_squared),
+        curvature=jnp.where(bend == 0, jnp.inf, curvature),
         length=length,
         grad_length=end_length,
         x_length=x_length,

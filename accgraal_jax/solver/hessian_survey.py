@@ -12,7 +12,7 @@ from accgraal_jax.method.penalty import Separable
 from accgraal_jax.method.segment import Point
 from accgraal_jax.solver import survey
 from accgraal_jax.solver.curvature import Operator
-from accgraal_jax.solver.problem import Problem
+from accgraal_jax.solver.problem import Problem, follow
 from accgraal_jax.solver.survey import Findings
 from accgraal_jax.vectors import ravel
 
@@ -25,7 +25,7 @@ def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findi
     limits = jnp.finfo(x.dtype)
     flat_pivot = survey.flat_curvature(tol)
     # XLA lifts products with a constant identity out of the loop: a gain only if they are needed.
-    identity = jnp.eye(x.size, dtype=x.dtype) + (0 if x.size <= FEW else 0 * x[None, :])
+    identity = follow(jnp.eye(x.size, dtype=x.dtype), x) + (0 if x.size <= FEW else 0 * x[None, :])
 
     def matrix_of(operator: Operator) -> Array:
         return jax.vmap(lambda v: ravel(operator(unravel(v))))(identity)

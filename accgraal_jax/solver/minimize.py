@@ -12,9 +12,9 @@ from accgraal_jax.layout import Layout
 from accgraal_jax.method.constants import known
 from accgraal_jax.solver import arguments, outcome
 from accgraal_jax.solver.loop import Loop
-from accgraal_jax.solver.problem import Call
+from accgraal_jax.solver.problem import Call, follow
 from accgraal_jax.solver.progress import Bar
-from accgraal_jax.solver.setup import Settings, build_loop, follow_inputs
+from accgraal_jax.solver.setup import Settings, build_loop
 from accgraal_jax.solver.solution import HISTORY_LIMIT, History, Solution
 from accgraal_jax.solver.state import Run, SolverState
 
@@ -91,7 +91,7 @@ def _solve(options: tuple[Settings, int | None, bool], call: Call) -> Solution:
     if call.state is not None:
         run = loop.resume(_check_state(call.state, run.state), run)
     step = _with_bar(loop, bar := Bar("step")) if progress else loop.round
-    run = lax.while_loop(loop.is_active, step, follow_inputs(run, loop))
+    run = lax.while_loop(loop.is_active, step, follow(run, loop.problem.x0))
     if progress:
         bar.close(run.steps)
     ending = outcome.summarise(run, loop.problem.penalty)

@@ -1,9 +1,11 @@
 """The user's call, traced once into a function of the working vector."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from accgraal_jax.layout import Layout
 from accgraal_jax.method.penalty import Penalty, ridge
 from accgraal_jax.method.segment import Point
 from accgraal_jax.vectors import Vector
+
+T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -50,7 +54,6 @@ class Problem:
     smooth: Callable[[Vector], Array]
     penalty: Penalty | None
     x0: Vector
-    inputs: Any  # all that `smooth` and `penalty` depend on
     value_eps: float  # the precision in which the objective computes its value
     work: float  # the objective's arithmetic per unknown, roughly
 
@@ -93,7 +96,12 @@ def pose(fun: Callable[..., Any], has_aux: bool, call: Call) -> Problem:
     layout = Layout(call.x0, "x0")
     bounds, prox, x0 = jax.tree.map(_detach, (call.bounds, call.prox, layout.pack(call.x0)))
     penalty = binding.bind(bounds, prox, layout)
-    traced = Hoisted(lambda x: objective(fun, has_aux, call, layout)(x)[0], x0)
+    evaluate = objective(fun, has_aux, call, layout)
+    traced = Hoisted(lambda x: evaluate(x)[0], x0)
+    given = traced.data, bounds, prox, call.tol, call.gtol, call.max_steps, call.state
+    x0, unfollowed = follow(x0, jax.tree.map(_detach, given)), x0
+    if jax.tree.map(jax.typeof, x0) != jax.tree.map(jax.typeof, unfollowed):
+        traced = Hoisted(lambda x: evaluate(x)[0], x0)
     data = jax.tree.map(_detach, traced.data)
 
     def smooth(x: Vector) -> Array:
@@ -103,10 +111,20 @@ def pose(fun: Callable[..., Any], has_aux: bool, call: Call) -> Problem:
         smooth=smooth,
         penalty=penalty,
         x0=x0 if penalty is None else penalty.project(x0),
-        inputs=(data, bounds, prox),
         value_eps=max(float(jnp.finfo(d).eps) for d in (traced.output.dtype, layout.dtype)),
         work=_work(traced.jaxpr) / vectors.size(x0),
     )
+
+
+def follow(tree: T, inputs: Any) -> T:
+    """The same tree, with every leaf formally dependent on every input.
+
+    Under `shard_map`, or `vmap` over a sharded batch, a loop's carry must vary from the start as
+    it will later. The compiler removes these selects.
+    """
+    traced = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.core.Tracer)]
+    anything = functools.reduce(operator.or_, (jnp.any(leaf == leaf) for leaf in traced), False)
+    return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), tree)
 
 
 def _detach(leaf: Any) -> Any:

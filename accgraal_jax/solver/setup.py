@@ -13,7 +13,6 @@ from accgraal_jax.solver import problem as problems
 from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT
 from accgraal_jax.solver.loop import Loop
 from accgraal_jax.solver.problem import Call
-from accgraal_jax.solver.state import Run
 from accgraal_jax.solver.steppers import OneCallStepper, PaperStepper
 from accgraal_jax.solver.verdict import Judge, default_tol
 
@@ -60,18 +59,3 @@ def build_loop(settings: Settings, call: Call) -> Loop:
         first_survey=0 if metric is not None and size <= FEW else interval,
         interval=interval,
     )
-
-
-def follow_inputs(run: Run, loop: Loop) -> Run:
-    """The same run, with every leaf formally dependent on every input.
-
-    Under `shard_map`, or `vmap` over a sharded batch, a loop's carry must vary from the start as
-    it will later. The compiler removes these selects.
-    """
-    given = jax.tree.leaves(
-        (loop.problem.inputs, loop.judge.tol, loop.gtol, loop.max_steps, run.state.method.best)
-    )
-    anything = jnp.any(
-        jnp.stack([jnp.any(a == a) for a in given if isinstance(a, jax.core.Tracer)])
-    )
-    return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), run)

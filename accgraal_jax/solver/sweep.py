@@ -62,7 +62,8 @@ def sweep(
         bounds_axes: The mapped axes of `bounds`.
         prox_axes: The mapped axes of `prox`; 0 for a path of strengths.
         chunk_size: The lanes that run together on a device. By default it follows their cost.
-        devices: The devices to spread the lanes over. By default, all.
+        devices: The devices to spread the lanes over. By default, all. A mesh that is set
+            takes their place.
         progress: Whether to show a tqdm bar of finished lanes.
 
     Examples:
@@ -125,26 +126,38 @@ def _sweep(plan: _Plan, call: Call) -> Solution:
         endings, width = _run_pool(plan, call_of, lax.stop_gradient(mapped), real, bar)
         return lax.map(conclude, (mapped, endings), batch_size=width)
 
-    devices = plan.devices
-    if len(devices) == 1:
+    mesh: Any = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes or (mesh.empty and len(plan.devices) == 1):
         results = on_device(shared, mapped, jnp.ones(count, bool))
     else:
-        # Copies of the last lane fill the last device.
-        padding = -count % len(devices)
-        mapped = jax.tree.map(lambda a: jnp.concatenate([a, *[a[-1:]] * padding]), mapped)
-        lanes = PartitionSpec("lanes")
-        results = jax.shard_map(
-            on_device,
-            mesh=Mesh(np.array(devices), ("lanes",)),
-            in_specs=(PartitionSpec(), lanes, lanes),
-            out_specs=lanes,
-            check_vma=False,
-        )(shared, mapped, jnp.arange(count + padding) < count)
-        results = jax.tree.map(lambda a: a[:count], results)
+        mesh = Mesh(np.array(plan.devices), ("lanes",)) if mesh.empty else mesh
+        results = _over_devices(on_device, mesh, shared, mapped, count)
     solution = inputs.combine(results, static[0])
     if bar is not None:
         bar.close(jnp.sum(solution.status))
     return solution
+
+
+def _over_devices(
+    on_device: Callable[..., Any], mesh: Any, shared: Any, mapped: Any, count: int
+) -> Any:
+    """Give each device an equal share of lanes. Copies of the last lane fill the last share."""
+
+    def place(tree: Any, spec: PartitionSpec) -> Any:
+        return jax.reshard(tree, spec) if mesh.are_all_axes_explicit else tree
+
+    whole, lanes, padding = PartitionSpec(), PartitionSpec(mesh.axis_names), -count % mesh.size
+    if padding:
+        mapped = jax.tree.map(
+            lambda a: jnp.concatenate([a, *[a[-1:]] * padding]), place(mapped, whole)
+        )
+    spread = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(whole, lanes, lanes), out_specs=lanes, check_vma=False
+    )
+    results = spread(
+        place(shared, whole), *place((mapped, jnp.arange(count + padding) < count), lanes)
+    )
+    return jax.tree.map(lambda a: a[:count], place(results, whole)) if padding else results
 
 
 def _run_pool(

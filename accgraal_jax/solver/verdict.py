@@ -109,11 +109,11 @@ class Judge:
 
         # No error is small relative to x = 0. There, x need only be lost in the gradient's noise.
         only_noise = (monitor.floor_hits > 0) | (monitor.fall <= eps**1.5 * abs(best.value))
-        tiny = 100 * eps * jnp.where((start == 0) & only_noise, self.size, start)
-        at_zero = stuck & (extent <= tiny) & (extent > 0) & (pull >= energy / 100)
+        from_zero = (start == 0) & only_noise & (pull > 10 * eps**0.5 * energy)
+        tiny = 100 * eps * jnp.where(from_zero, self.size, start)
+        at_zero = stuck & ~found.flat & (extent * jnp.maximum(1, found.error) <= tiny)
 
-        return jnp.select(
-            [(confirmed | at_zero) & ~escaping, escaping & stationary | stuck & far, stuck],
-            [Status.SUCCESS, Status.NO_MINIMISER, Status.STALLED],
-            RUNNING,
-        ).astype(jnp.int32)
+        status = jnp.where(stuck, Status.STALLED, RUNNING)
+        status = jnp.where(escaping & stationary | stuck & far, Status.NO_MINIMISER, status)
+        status = jnp.where((confirmed | at_zero) & ~escaping, Status.SUCCESS, status)
+        return status.astype(jnp.int32)
