@@ -120,7 +120,8 @@ class OneCall:
         )
         finite = finite & jnp.isfinite(seen.grad_length + seen.length)
         penalty_rise = 0.0 if self.penalty is None else self.penalty.rise(state.best, point)
-        falls = (seen.rise + penalty_rise <= 0) & jnp.isfinite(seen.bend)
+        seen = seen._replace(slope=seen.slope + penalty_rise, rise=seen.rise + penalty_rise)
+        falls = (seen.rise <= 0) & jnp.isfinite(seen.bend)
         if clear_rise is not None:
             falls &= ~(point.value - state.best.value + penalty_rise > clear_rise)
         accepted = finite & (falls | ~seeded)
@@ -155,7 +156,7 @@ class OneCall:
             first_step=jnp.where(seeded, first_step, opening_step),
             first_residual=jnp.where(restarting, gap, state.first_residual),
             reach=jnp.where(seeded, reach, opening_reach),
-        ), seen._replace(rise=jnp.where(accepted & seeded, seen.rise + penalty_rise, 0))
+        ), seen._replace(rise=jnp.where(accepted & seeded, seen.rise, 0))
 
     def _opening(self, seen: Segment) -> tuple[Array, Array]:
         """The first step and the reach of the first epoch."""

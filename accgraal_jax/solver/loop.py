@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax import binding, vectors
-from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT
 from accgraal_jax.solver.monitor import Monitor
 from accgraal_jax.solver.problem import Problem
 from accgraal_jax.solver.solution import History
@@ -88,13 +87,13 @@ class Loop:
 
         run = lax.while_loop(stepping, self._step, run)
         due, by_matrix = self.is_active(run) & run.state.agenda.due, judge.forms_hessian(run.state)
-        if judge.size > FEW:
+        if by_matrix is not True:
             run = only_if(
                 due & jnp.logical_not(by_matrix),
                 functools.partial(self._survey, judge.by_probes),
                 run,
             )
-        if judge.size <= HESSIAN_LIMIT:
+        if by_matrix is not False:
             run = only_if(due & by_matrix, functools.partial(self._survey, judge.by_hessian), run)
         return run
 

@@ -14,7 +14,7 @@ from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT
 from accgraal_jax.solver.loop import Loop
 from accgraal_jax.solver.problem import Call
 from accgraal_jax.solver.steppers import OneCallStepper, PaperStepper
-from accgraal_jax.solver.verdict import Judge, default_tol
+from accgraal_jax.solver.verdict import ROUGH, Judge, default_tol
 
 
 class Settings(NamedTuple):
@@ -48,12 +48,11 @@ def build_loop(settings: Settings, call: Call) -> Loop:
     patience = 50 if uses_hessian else 1000 if settings.variant == "paper" else 300
     tol = default_tol(dtype) if call.tol is None else call.tol
     tol, gtol, max_steps = jax.lax.stop_gradient((tol, call.gtol, call.max_steps))
+    tol = jnp.maximum(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny)
     return Loop(
         problem=problem,
         stepper=stepper,
-        judge=Judge(
-            problem, jnp.maximum(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny), patience
-        ),
+        judge=Judge(problem, tol, call.tol is None or tol <= ROUGH, patience),
         gtol=None if gtol is None else jnp.asarray(gtol).astype(dtype),
         max_steps=jnp.minimum(max_steps, 2**30).astype(jnp.int32),
         first_survey=0 if metric is not None and size <= FEW else interval,

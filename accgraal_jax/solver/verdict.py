@@ -32,15 +32,12 @@ class Examination(NamedTuple):
 class Judge:
     problem: Problem
     tol: Array
+    strict: Array | bool  # whether tol is at most ROUGH
     patience: int  # the least number of steps without progress before giving up
 
     @property
     def size(self) -> int:
         return vectors.size(self.problem.x0)
-
-    @property
-    def strict(self) -> Array:
-        return self.tol <= ROUGH
 
     @property
     def target(self) -> Array:
@@ -60,7 +57,7 @@ class Judge:
 
     def forms_hessian(self, state: SolverState) -> Array | bool:
         if FEW < self.size <= HESSIAN_LIMIT:
-            return self.strict | ~state.agenda.candidate
+            return self.strict is True or self.strict | ~state.agenda.candidate
         return self.size <= FEW
 
     def by_hessian(self, state: SolverState) -> Examination:

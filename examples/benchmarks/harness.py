@@ -86,21 +86,24 @@ def _gap_meter(problem: Problem) -> Callable[[Any], float]:
 
 
 def _loosest(
-    run: Callable[..., Any], reached: Callable[[Any], bool], ladder: np.ndarray, cap: float
+    run: Callable[..., Any],
+    reached: Callable[[Any], bool],
+    ladder: np.ndarray,
+    cap: float,
+    is_ours: bool,
 ) -> tuple[float, int, Any] | None:
-    """Bisect for the loosest tolerance that reaches the gap, with steps for `cap` seconds."""
+    """Bisect for the loosest tolerance that reaches the gap, within about `cap` seconds a run."""
     run(0.0, 2)
-    trial = timed(lambda: run(0.0, 8))[1]
-    if trial < cap / 50:
-        trial = timed(lambda: run(0.0, 32))[1] / 4
-    steps = int(min(MOST_STEPS, max(8, 8 * cap / trial)))
-    found, low, high = None, 0, len(ladder)
+    found, low, high, steps = None, 0, len(ladder), 32
     while low < high:
         middle = low + (high - low) // 3  # loose runs are cheap
-        (x, counts), seconds = timed(lambda: run(ladder[middle], steps))  # noqa: B023
-        if reached(x):
+        (x, counts), seconds = timed(functools.partial(run, ladder[middle], steps))
+        cut_short = np.max(counts[..., 0] if is_ours else counts) >= steps
+        if cut_short and seconds < cap and steps < MOST_STEPS:
+            steps = int(min(MOST_STEPS, steps * np.clip(1.5 * cap / seconds, 2, 30)))
+        elif reached(x):
             found, high = (float(ladder[middle]), steps, np.asarray(counts)), middle
-        elif seconds > cap or np.max(counts) >= steps:
+        elif cut_short or seconds > cap:
             break
         else:
             low = middle + 1
@@ -162,7 +165,7 @@ def _prepare(
         result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
 
     ladder = LADDER[LADDER < 1] if is_ours else LADDER  # our tol is relative
-    found = _loosest(lambda *rung: solve(*data, *limits(*rung)), reached, ladder, cap)
+    found = _loosest(lambda *rung: solve(*data, *limits(*rung)), reached, ladder, cap, is_ours)
     if found is None:
         return result, None
     result.tol, steps, counts = found
