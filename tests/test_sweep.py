@@ -1,6 +1,7 @@
 """Sweeps, and work spread over devices and processes."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -16,6 +17,12 @@ import accgraal_jax as ag
 from examples.benchmarks import objectives
 from examples.benchmarks.problems import small_fits
 from tests.common import CENTRE, STIFFNESS, bowl, regression
+
+
+def largest_gather(compiled):
+    """The most entries that any all-gather collects. One per device is a reduction."""
+    shapes = re.findall(r"\[([\d,]+)\]\S* all-gather", compiled.as_text())
+    return max((np.prod([int(n) for n in shape.split(",")]) for shape in shapes), default=0)
 
 
 def cpu_mesh(axis_type):
@@ -74,7 +81,7 @@ def test_sharded_parameters_are_not_gathered(axis_type):
             .compile()
         )
         sol = solve(centre)
-    assert sol.success and sol.x.sharding.spec == P("d") and "all-gather" not in solve.as_text()
+    assert sol.success and sol.x.sharding.spec == P("d") and largest_gather(solve) <= 4
     np.testing.assert_allclose(sol.x, centre, rtol=1e-6)
 
 
@@ -86,7 +93,7 @@ def test_sharded_data_is_not_gathered():
         .lower(*args)
         .compile()
     )
-    assert "all-gather" not in solve.as_text()
+    assert largest_gather(solve) <= 4
     np.testing.assert_allclose(solve(*args), np.linalg.lstsq(X, y)[0])
 
 

@@ -72,7 +72,9 @@ def objective(
     """`fun` on the working vector, as (value, aux), with its output checked."""
 
     def evaluate(x: Vector) -> tuple[Array, Any]:
-        output = fun(layout.unpack(x), *call.args)
+        # By default, accelerators round float32 products to three digits: too few to converge.
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            output = fun(layout.unpack(x), *call.args)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError("With has_aux=True, fun must return a pair (value, aux).")
         value, aux = output if has_aux else (output, None)

@@ -25,6 +25,7 @@ def main() -> None:
         ablation = solver in (solvers.NO_METRIC, solvers.PAPER) and dtype == "float32"
         return not (ablation or options.skip and re.search(options.skip, solver))
 
+    jax.config.update("jax_default_matmul_precision", "highest")  # as `minimize` does, for all
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}", flush=True)
     rows = []
     for problem in problems.everything(options.libsvm):
