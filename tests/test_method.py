@@ -88,13 +88,13 @@ def test_a_wrong_constant_breaks_the_certificate(variant, monkeypatch):
 
 @pytest.mark.parametrize("problem", range(len(PROBLEMS)))
 def test_one_call_growth_bound(problem):
-    """√H_k ≥ (k - k₀)·√(κ/L) / (2q²) after k₀ steps of geometric growth: see docs/proofs.md."""
+    """The bound of docs/proofs.md: √H_k ≥ (k - k₀)·√(cγ/2) / 4."""
     (fun, L, x0), (q, _, kappa, _) = PROBLEMS[problem], one_call_constants()
-    eta = 1e-9 / L
+    c, eta = kappa / (q * L), [1e-9, 1e-3, 1, 30][problem] / L
     opt = ag.accgraal(initial_step=eta, restart=False)
     H = train(opt, fun, x0, 400, record=lambda _, state: state.epoch.H)[2]
-    k0 = np.ceil(2 * np.log(kappa / (q**2 * L * eta)) / np.log(q))
-    assert np.all(np.sqrt(H) >= (np.arange(400) - k0) * np.sqrt(kappa / L) / (2 * q**2))
+    k0 = max(0, np.ceil(np.log(c / eta) / np.log(q)))
+    assert np.all(np.sqrt(H) >= (np.arange(400) - k0) * np.sqrt(c * (q - 1) / 2) / 4)
 
 
 @pytest.mark.parametrize(("variant", "growth"), [("paper", 1.1), ("one_call", 1.3)])
@@ -119,11 +119,15 @@ def test_restarts_keep_the_value_monotone_and_give_a_linear_rate():
     assert np.all(np.diff(gaps) <= 1e-16) and gaps[-1] < 1e-13
 
 
-def test_the_watchdog_forces_unbroken_epochs_of_doubling_length():
-    noise = lambda x: jnp.sum(jnp.abs(x))  # its gradient never shrinks
-    record = lambda _, state: state.restarting
-    restarts = np.flatnonzero(train(ag.accgraal(), noise, np.ones(1) / 3, 2500, record=record)[2])
-    assert np.diff(restarts, append=2500).max() >= 128
+@pytest.mark.parametrize("fun", [lambda x: jnp.sum(abs(x)), lambda x: jnp.sum(abs(x) ** 1.01)])
+def test_the_watchdog_forces_a_halved_gradient_or_a_long_epoch(fun):
+    """The count behind the bound across restarts, on functions that provoke restarts."""
+    record = lambda _, state: (state.restarting, state.grad_length)
+    restarting, sizes = train(ag.accgraal(), fun, np.array([0.3, -1]), 5000, record=record)[2]
+    for window in (128, 256, 512, 1024):
+        steps = int((2 + 2.25) * window)
+        longest = np.diff(np.flatnonzero(restarting[:steps]), append=steps).max()
+        assert sizes[:steps].min() <= sizes[0] / 4 or longest >= window // 8 - 2
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,9 @@ class OneCall:
         if clear_rise is not None:
             falls &= ~(point.value - state.best.value + penalty_rise > clear_rise)
         accepted = finite & (falls | ~seeded)
-        wild = ~finite | (restart.is_wild(seen, accepted) & self.restarts)
+        # Inside an epoch that the watchdog protects, only a non-finite point forces a restart.
+        breakable = (state.watchdog.allows_restart | state.restarting) & self.restarts
+        wild = ~finite | (restart.is_wild(seen, accepted) & breakable)
         opening_step, opening_reach = self._opening(seen)
         direction, prox = self._scaled(state, point.grad), self._prox(state)
         new = state.replace(

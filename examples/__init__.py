@@ -1,0 +1,1 @@
+"""Short real jobs. Run each as `python examples/NAME.py`."""

@@ -1,0 +1,127 @@
+"""Count right answers and false successes on generated problems, for us and for the peers."""
+
+import argparse
+import collections
+import functools
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimistix
+import scipy.optimize
+
+import accgraal_jax as ag
+from examples.benchmarks import generated, report
+from examples.benchmarks.generated import objective
+from examples.benchmarks.solvers import jaxopt
+
+STEPS = 10_000
+PEER_STEPS = 2_000  # each of theirs holds a line search
+
+
+def ours(x0: Any, data: Any, tol: float, **options: Any) -> tuple[Any, Any]:
+    sol = ag.minimize(objective, x0, (data,), tol=tol, max_steps=STEPS, **options)
+    return sol.x, sol.success
+
+
+@jax.jit
+def optax_lbfgs(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
+    fun, opt = functools.partial(objective, data=data), optax.lbfgs()
+
+    def step(carry: Any) -> Any:
+        x, state, _, count = carry
+        value, grad = optax.value_and_grad_from_state(fun)(x, state=state)
+        updates, state = opt.update(grad, state, x, value=value, grad=grad, value_fn=fun)
+        return x + updates, state, optax.tree.norm(state[-1].grad), count + 1
+
+    start = x0, opt.init(x0), jnp.asarray(jnp.inf, x0.dtype), 0
+    x, _, size, _ = jax.lax.while_loop(lambda c: (c[2] > tol) & (c[3] < PEER_STEPS), step, start)
+    return x, size <= tol
+
+
+@jax.jit
+def optimistix_lbfgs(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
+    sol = optimistix.minimise(
+        objective, optimistix.LBFGS(tol, tol), x0, data, max_steps=STEPS, throw=False
+    )
+    return sol.value, sol.result == optimistix.RESULTS.successful
+
+
+@jax.jit
+def jaxopt_lbfgs(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
+    x, state = jaxopt.LBFGS(objective, tol=tol, maxiter=PEER_STEPS, implicit_diff=False).run(
+        x0, data
+    )
+    return x, state.error <= tol
+
+
+_oracle = jax.jit(jax.value_and_grad(objective))
+
+
+def scipy_lbfgsb(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
+    def fun(x: np.ndarray) -> list[np.ndarray]:
+        return [np.asarray(part, float) for part in _oracle(x.astype(x0.dtype), data)]
+
+    result = scipy.optimize.minimize(
+        fun, x0, jac=True, method="L-BFGS-B", tol=tol, options={"maxfun": STEPS}
+    )
+    return result.x, result.success
+
+
+SOLVERS: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "accgraal": ours,
+    "accgraal, limited memory": functools.partial(ours, metric="limited_memory"),
+    "accgraal, no metric": functools.partial(ours, metric=None),
+    "accgraal, paper": functools.partial(ours, variant="paper"),
+    "optax.lbfgs": optax_lbfgs,
+    "Optimistix LBFGS": optimistix_lbfgs,
+    "JAXopt LBFGS": jaxopt_lbfgs,
+    "SciPy L-BFGS-B": scipy_lbfgsb,
+}
+
+
+def tally(name: str, seeds: range, tol: float | None) -> list[Any]:
+    counts: collections.Counter[str] = collections.Counter()
+    for seed in seeds:
+        case = generated.draw(seed)
+        wanted = tol or case.tol
+        with jax.enable_x64(case.x0.dtype == np.float64):
+            x, success = SOLVERS[name](case.x0, jax.device_put(case.data), wanted)
+        success, right = bool(success), case.error(x) <= 10 * wanted
+        counts.update(
+            resolvable=case.resolvable,
+            solved=case.resolvable and success and right,
+            false=success and not right,
+        )
+        if success and not right and name == "accgraal":
+            print(f"False success, error {case.error(x):.1e}, {case.description}", flush=True)
+    return [
+        name,
+        f"{counts['solved'] / counts['resolvable']:.1%} of {counts['resolvable']:,}",
+        counts["false"],
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=2000)
+    parser.add_argument("--first-seed", type=int, default=100_000, help="lower ones were tuned on")
+    parser.add_argument("--tol", type=float, help="by default 1e-6 in float64 and 3e-4 in float32")
+    parser.add_argument("--solvers", nargs="+", default=list(SOLVERS), choices=SOLVERS)
+    options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.count)
+    with multiprocessing.get_context("spawn").Pool(
+        min(len(options.solvers), multiprocessing.cpu_count())
+    ) as pool:
+        lines = pool.map(functools.partial(tally, seeds=seeds, tol=options.tol), options.solvers, 1)
+    print(
+        report.table(["Solver", "Solved, of those the dtype can resolve", "False successes"], lines)
+    )
+
+
+if __name__ == "__main__":
+    main()
