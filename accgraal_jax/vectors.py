@@ -103,9 +103,14 @@ def dot(x: Vector, z: Vector) -> Array:
     return sums(lambda x, z: (product(x, z),), x, z)[0]
 
 
-def times(matrix: Array, v: Array) -> Array:
-    """A matrix-vector product at full precision, which GPUs and TPUs do not give by default."""
-    return jnp.matmul(matrix, v, precision="highest")
+def times(left: Array, right: Array, axes: int = 1) -> Array:
+    """A tensor product at full precision, which GPUs and TPUs do not give by default.
+
+    A CPU always does, and asking for it there selects slower kernels.
+    """
+    tensordot = functools.partial(jnp.tensordot, axes=axes)
+    exact = functools.partial(tensordot, precision="highest")
+    return lax.platform_dependent(left, right, cpu=tensordot, default=exact)
 
 
 def length(x: Vector) -> Array:

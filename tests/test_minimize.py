@@ -79,7 +79,7 @@ def test_vmap_gives_each_lane_its_own_status():
 @pytest.mark.parametrize(("size", "options"), [(30, {}), (300, dict(bounds=(0, 1)))])
 def test_lowers_for_gpu_and_tpu_without_calls_to_the_host(float32, size, options):
     solve = jax.vmap(
-        lambda c: ag.minimize(lambda x: x @ jnp.sinh(x - c), jnp.zeros(size), **options)
+        lambda c: ag.minimize(lambda x: jnp.sum(jnp.cosh(x - c)), jnp.zeros(size), **options)
     )
     exported = jax.export.export(jax.jit(solve), platforms=["cuda", "tpu"])(jnp.ones((2, size)))
     text = exported.mlir_module()

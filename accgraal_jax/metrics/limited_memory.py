@@ -111,9 +111,7 @@ def _project(rows: Vector, v: Vector) -> Array:
         return jnp.stack(
             vectors.sums(lambda v, *rows: tuple(row * v for row in rows), v, *_each(rows))
         )
-    parts = jax.tree.map(
-        lambda rows, v: jnp.tensordot(rows, v, v.ndim, precision="highest"), rows, v
-    )
+    parts = jax.tree.map(lambda rows, v: vectors.times(rows, v, v.ndim), rows, v)
     return jax.tree.reduce(jnp.add, parts)
 
 
@@ -122,7 +120,7 @@ def _combine(weights: Array, rows: Vector) -> Vector:
         return jax.tree.map(
             lambda *rows: sum(w * row for w, row in zip(weights, rows)), *_each(rows)
         )
-    return jax.tree.map(lambda rows: jnp.tensordot(weights, rows, 1, precision="highest"), rows)
+    return jax.tree.map(lambda rows: vectors.times(weights, rows), rows)
 
 
 def _memory(rows: Vector) -> int:

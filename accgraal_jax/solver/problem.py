@@ -73,7 +73,8 @@ def objective(
 
     def evaluate(x: Vector) -> tuple[Array, Any]:
         # By default, accelerators round float32 products to three digits: too few to converge.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+        exact = None if jax.default_backend() == "cpu" else "highest"
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or exact):
             output = fun(layout.unpack(x), *call.args)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError("With has_aux=True, fun must return a pair (value, aux).")

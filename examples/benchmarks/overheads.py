@@ -117,10 +117,18 @@ def derivative() -> Lines:
 
     solvers = {
         "ours": lambda p, tol: ag.minimize(fun, x0, (p,), tol=tol).x,
-        "Optimistix BFGS": lambda p, tol: optimistix.minimise(fun, optimistix.BFGS(tol, tol), x0, p, max_steps=2000, throw=False).value,
-        "Optimistix LBFGS": lambda p, tol: optimistix.minimise(fun, optimistix.LBFGS(tol, tol), x0, p, max_steps=2000, throw=False).value,
+        "Optimistix BFGS": lambda p, tol: (
+            optimistix.minimise(
+                fun, optimistix.BFGS(tol, tol), x0, p, max_steps=2000, throw=False
+            ).value
+        ),
+        "Optimistix LBFGS": lambda p, tol: (
+            optimistix.minimise(
+                fun, optimistix.LBFGS(tol, tol), x0, p, max_steps=2000, throw=False
+            ).value
+        ),
         "JAXopt LBFGS": lambda p, tol: jaxopt.LBFGS(fun, tol=tol).run(x0, p).params,
-    }  # fmt: skip
+    }
 
     def gradient(solve: Callable[..., Any]) -> Any:
         return jax.jit(

@@ -90,12 +90,18 @@ def _other_ratios(rows: list[Row]) -> str:
     measures: dict[str, Callable[[Row], float | None]] = {
         "Our evaluations over L-BFGS-B's": lambda row: _ratio(row, OURS, SCIPY, "evals"),
         "The same, with each Hessian-vector product as an evaluation": with_products,
-        "No metric: its evaluations over the paper variant's": lambda row: _ratio(row, NO_METRIC, PAPER, "evals"),
-        "No metric: JAXopt's accelerated GD's time over its": lambda row: _ratio(row, FISTA, NO_METRIC),
-        "Our trace and compile time over `optax.lbfgs`'s": lambda row: _ratio(row, OURS, OPTAX, "compile_seconds"),
+        "No metric: its evaluations over the paper variant's": lambda row: _ratio(
+            row, NO_METRIC, PAPER, "evals"
+        ),
+        "No metric: JAXopt's accelerated GD's time over its": lambda row: _ratio(
+            row, FISTA, NO_METRIC
+        ),
+        "Our trace and compile time over `optax.lbfgs`'s": lambda row: _ratio(
+            row, OURS, OPTAX, "compile_seconds"
+        ),
         "Our peak memory over `optax.lbfgs`'s": lambda row: _ratio(row, OURS, OPTAX, "megabytes"),
         "Our `vmap`'s time over `sweep`'s": lambda row: _ratio(row, OURS, SWEEP),
-    }  # fmt: skip
+    }
     smooth = [row for row in rows if row["group"] in ("small", "large", "batch")]
     found = {
         name: [value for value in map(measure, smooth) if value]

@@ -25,7 +25,8 @@ def main() -> None:
         ablation = solver in (solvers.NO_METRIC, solvers.PAPER) and dtype == "float32"
         return not (ablation or options.skip and re.search(options.skip, solver))
 
-    jax.config.update("jax_default_matmul_precision", "highest")  # as `minimize` does, for all
+    if jax.default_backend() != "cpu":  # the peers get the precision that `minimize` asks for
+        jax.config.update("jax_default_matmul_precision", "highest")
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}", flush=True)
     rows = []
     for problem in problems.everything(options.libsvm):

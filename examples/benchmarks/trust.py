@@ -19,12 +19,14 @@ from examples.benchmarks import generated, report
 from examples.benchmarks.generated import objective
 from examples.benchmarks.solvers import jaxopt
 
-STEPS = 10_000
-PEER_STEPS = 2_000  # each of theirs holds a line search
+
+def steps(x0: Any, line_searches: bool = False) -> int:
+    """The step limit: lower for the largest problems, and where each step is a line search."""
+    return (1500 if x0.size > 1000 else 10_000) // (4 if line_searches else 1)
 
 
 def ours(x0: Any, data: Any, tol: float, **options: Any) -> tuple[Any, Any]:
-    sol = ag.minimize(objective, x0, (data,), tol=tol, max_steps=STEPS, **options)
+    sol = ag.minimize(objective, x0, (data,), tol=tol, max_steps=steps(x0), **options)
     return sol.x, sol.success
 
 
@@ -39,21 +41,23 @@ def optax_lbfgs(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
         return x + updates, state, optax.tree.norm(state[-1].grad), count + 1
 
     start = x0, opt.init(x0), jnp.asarray(jnp.inf, x0.dtype), 0
-    x, _, size, _ = jax.lax.while_loop(lambda c: (c[2] > tol) & (c[3] < PEER_STEPS), step, start)
+    x, _, size, _ = jax.lax.while_loop(
+        lambda c: (c[2] > tol) & (c[3] < steps(x0, True)), step, start
+    )
     return x, size <= tol
 
 
 @jax.jit
 def optimistix_lbfgs(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
     sol = optimistix.minimise(
-        objective, optimistix.LBFGS(tol, tol), x0, data, max_steps=STEPS, throw=False
+        objective, optimistix.LBFGS(tol, tol), x0, data, max_steps=steps(x0), throw=False
     )
     return sol.value, sol.result == optimistix.RESULTS.successful
 
 
 @jax.jit
 def jaxopt_lbfgs(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
-    x, state = jaxopt.LBFGS(objective, tol=tol, maxiter=PEER_STEPS, implicit_diff=False).run(
+    x, state = jaxopt.LBFGS(objective, tol=tol, maxiter=steps(x0, True), implicit_diff=False).run(
         x0, data
     )
     return x, state.error <= tol
@@ -67,7 +71,7 @@ def scipy_lbfgsb(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
         return [np.asarray(part, float) for part in _oracle(x.astype(x0.dtype), data)]
 
     result = scipy.optimize.minimize(
-        fun, x0, jac=True, method="L-BFGS-B", tol=tol, options={"maxfun": STEPS}
+        fun, x0, jac=True, method="L-BFGS-B", tol=tol, options={"maxfun": steps(x0)}
     )
     return result.x, result.success
 
@@ -99,6 +103,7 @@ def tally(name: str, seeds: range, tol: float | None) -> list[Any]:
         )
         if success and not right and name == "accgraal":
             print(f"False success, error {case.error(x):.1e}, {case.description}", flush=True)
+    print(f"{name} is done: {dict(counts)}", flush=True)
     return [
         name,
         f"{counts['solved'] / counts['resolvable']:.1%} of {counts['resolvable']:,}",
