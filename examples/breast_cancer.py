@@ -52,9 +52,8 @@ print(f"  largest difference in a coefficient: {abs(sol.x['w'] - model.coef_[0])
 fit_path = jax.jit(jax.vmap(fit))
 path, milliseconds = warm(lambda: fit_path(penalties))
 difference = abs(path.x["w"][::8] - np.array([reference(p).coef_[0] for p in penalties[::8]])).max()
-print(
-    f"Path: {path.success.sum()} of 128 solved, {path.num_evals.mean():.0f} evaluations each, {milliseconds:.0f} ms"
-)
+print(f"Path: {path.success.sum()} of 128 solved in {milliseconds:.0f} ms")
+print(f"  {path.num_evals.mean():.0f} evaluations each")
 print(f"  largest difference from scikit-learn, on every eighth: {difference:.1e}")
 
 every_eighth = jax.tree.map(lambda lanes: lanes[::8], path)

@@ -109,8 +109,15 @@ def test_generated_problems(size):
         case = generated.draw(seed, (size,))
         sol = ag.minimize(generated.objective, case.x0, (case.data,), max_steps=2000)
         assert not sol.success or case.error(sol.x) <= 10 * case.tol, case.description
-        solved += [bool(sol.success)] * int(case.resolvable)
+        solved += [bool(sol.success)] * case.resolvable
     assert np.mean(solved) >= (0.9 if size == 1000 else 0.98)
+
+
+@pytest.mark.parametrize("seed", [100396, 100583, 100598])
+def test_a_weak_entry_in_small_units_is_held_to_its_own_size(seed):
+    case = generated.draw(seed)
+    sol = ag.minimize(generated.objective, case.x0, (case.data,))
+    assert not sol.success or case.error(sol.x) <= 10 * case.tol
 
 
 @pytest.mark.parametrize("size", [5, 300])

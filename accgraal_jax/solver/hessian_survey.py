@@ -20,7 +20,7 @@ FEW = 16  # up to this many unknowns, a Hessian costs about as much as a few ste
 HESSIAN_LIMIT = 256
 
 
-def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findings:
+def by_hessian(problem: Problem, best: Point, tol: Array, exacting: Array) -> Findings:
     x, unravel = ravel_pytree(best.x)
     limits = jnp.finfo(x.dtype)
     flat_pivot = survey.flat_curvature(tol)
@@ -53,9 +53,9 @@ def by_hessian(problem: Problem, best: Point, tol: Array, slack: Array) -> Findi
         solved = _invert(K, units(K, pull), flat_pivot, held)
 
     step = system.step(unravel(vectors.times(solved.matrix, pull)))
-    error = survey.relative_error(
-        step, survey.magnitude(problem, best.x, tol), unravel(unit), slack
-    )
+    size = survey.magnitude(problem, best.x, tol)
+    limit = survey.own_scale(problem, size, exacting)
+    error = survey.relative_error(step, size, unravel(unit), limit)
     error = jnp.where(solved.resolved, error, jnp.inf)
     if x.dtype == jnp.float32:
         direction, suspect = (

@@ -18,7 +18,9 @@ from accgraal_jax.vectors import Vector
 _MOST_PROBES = 8
 
 
-def by_probes(problem: Problem, best: Point, tol: Array, seed: Array, thorough: Array) -> Findings:
+def by_probes(
+    problem: Problem, best: Point, tol: Array, seed: Array, thorough: Array, exacting: Array
+) -> Findings:
     """Perturb every entry at random, in proportion to its scale, and watch the gradient.
 
     The error is the relative perturbation that changes each entry of the gradient by as much as
@@ -27,6 +29,7 @@ def by_probes(problem: Problem, best: Point, tol: Array, seed: Array, thorough: 
     H = survey.hessian_at(problem, best.x)
     size = survey.magnitude(problem, best.x, tol)
     span = vectors.largest(size)
+    limit = survey.own_scale(problem, size, exacting & ~thorough)
     limits = jnp.finfo(span.dtype)
     least = jnp.where(span > 0, limits.eps * span, limits.tiny**0.25)
 
@@ -34,11 +37,11 @@ def by_probes(problem: Problem, best: Point, tol: Array, seed: Array, thorough: 
         count, scale, response, _ = carry
         energy = vectors.largest(vectors.mul(size, response))
 
-        def grow(scale: Array, response: Array) -> Array:
+        def grow(scale: Array, response: Array, limit: Array) -> Array:
             even = jnp.sqrt(vectors.ratio(energy, response)) * jnp.sqrt(scale)
-            return jnp.where(count > 0, jnp.maximum(scale, jnp.minimum(even, span)), scale)
+            return jnp.where(count > 0, jnp.maximum(scale, jnp.minimum(even, limit)), scale)
 
-        scale = jax.tree.map(grow, scale, response)
+        scale = jax.tree.map(grow, scale, response, limit)
         change = H(vectors.mul(scale, _random_signs(scale, seed + count)))
         response = jax.tree.map(lambda r, c: jnp.maximum(r, abs(c)), response, change)
         slope = best.grad
@@ -91,6 +94,7 @@ def look_for_weak_directions(
     """
     eps = float(jnp.finfo(tol.dtype).eps)
     size = survey.magnitude(problem, best.x, tol)
+    limit = survey.own_scale(problem, size, jnp.asarray(False))
     known = jax.tree.map(lambda u: jnp.where((u > 0) & (u < jnp.inf), u, 1), found.unit)
     steps = vectors.mul(known, known) if metric is None else metric.diagonal
     unit = jax.tree.map(jnp.sqrt, steps)
@@ -107,7 +111,7 @@ def look_for_weak_directions(
         return squared(s.v) > 1e-5
 
     def search(carry: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
-        x, error, _ = carry
+        x, error, products = carry
         system = survey.newton_system(
             problem, best.replace(x=x), survey.hessian_at(problem, x), steps
         )
@@ -141,8 +145,10 @@ def look_for_weak_directions(
 
             return lax.while_loop(going, iterate, start)
 
-        noise = system.free(vectors.mul(unit, _random_signs(unit, seed + _MOST_PROBES)))
-        start = begin(noise, vectors.scale(0.0, noise), 0 * seed)
+        # The seed depends on the carry, or for a quadratic XLA would lift the search out.
+        signs = _random_signs(unit, seed + _MOST_PROBES + products)
+        noise = system.free(vectors.mul(unit, signs))
+        start = begin(noise, vectors.scale(0.0, noise), products)
         end = descend(start, max(4 * eps, 1e-12))
         if tol.dtype == jnp.float32:  # once more, from the true residual, to shed the rounding
             end = descend(begin(end.v, end.newton, end.products), 1e-2)
@@ -153,7 +159,7 @@ def look_for_weak_directions(
         newton = vectors.add_scaled(
             end.newton, jnp.where(survives(end), pull / stiffness, 0), end.v
         )
-        error = jnp.maximum(error, survey.relative_error(system.step(newton), size, unit))
+        error = jnp.maximum(error, survey.relative_error(system.step(newton), size, unit, limit))
         error = jnp.where(end.products < budget, error, jnp.inf)
         if tol.dtype == jnp.float32:
             suspect = survives(end) & (error <= tol)

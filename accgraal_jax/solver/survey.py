@@ -63,21 +63,24 @@ def magnitude(problem: Problem, x: Vector, tol: Array) -> Vector:
     return jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, problem.x0)
 
 
-def relative_error(
-    step: Vector, size: Vector, unit: Vector, slack: Array | float = jnp.inf
-) -> Array:
-    """Judge each entry against its own size plus the size of x in that entry's unit.
+def own_scale(problem: Problem, size: Vector, exacting: Array) -> Vector:
+    """The most scale that an entry may borrow from the others: at first, little beyond its own."""
+    span = vectors.largest(size)
 
-    The second part counts for at most `slack` times the first, unless the entry may be zero.
-    """
-    span, scaled_span = vectors.largest(size), vectors.largest(vectors.divide(size, unit))
+    def limit(size: Array, x0: Array) -> Array:
+        return jnp.where(exacting, jnp.minimum(span, 3 * size + abs(x0) / 10), span)
 
-    def error(step: Array, size: Array, unit: Array) -> Array:
-        borrowed = jnp.minimum(span, unit * scaled_span)
-        borrowed = jnp.where(abs(step) < size / 2, jnp.minimum(borrowed, slack * size), borrowed)
-        return jnp.where(step == 0, 0, step / (size + borrowed))
+    return jax.tree.map(limit, size, problem.x0)
 
-    return vectors.largest(jax.tree.map(error, step, size, unit))
+
+def relative_error(step: Vector, size: Vector, unit: Vector, limit: Vector) -> Array:
+    """Judge each entry against its own size plus, up to `limit`, the size of x in its unit."""
+    scaled_span = vectors.largest(vectors.divide(size, unit))
+
+    def error(step: Array, size: Array, unit: Array, limit: Array) -> Array:
+        return jnp.where(step == 0, 0, step / (size + jnp.minimum(limit, unit * scaled_span)))
+
+    return vectors.largest(jax.tree.map(error, step, size, unit, limit))
 
 
 def flat_curvature(tol: Array) -> Array:

@@ -60,13 +60,13 @@ class Judge:
             return self.strict is True or self.strict | ~state.agenda.candidate
         return self.size <= FEW
 
+    def _is_exacting(self, monitor: Monitor) -> Array:
+        """An entry far below the size of x is held to its own size for as long as that helps."""
+        return self.strict & ~self.is_stuck(monitor) & (monitor.floor_hits < 3 * FLOOR_HITS)
+
     def by_hessian(self, state: SolverState) -> Examination:
-        # An entry far below the size of x is held to its own size for as long as that helps.
-        exacting = (
-            self.strict & ~self.is_stuck(state.monitor) & (state.monitor.floor_hits < FLOOR_HITS)
-        )
         found = by_hessian(
-            self.problem, state.method.best, self.tol, jnp.where(exacting, 3.0, jnp.inf)
+            self.problem, state.method.best, self.tol, self._is_exacting(state.monitor)
         )
         return Examination(found, found.error <= self.tol)
 
@@ -76,7 +76,7 @@ class Judge:
         believed = state.agenda.candidate & (monitor.error <= self.target) | settled & (
             monitor.floor_hits > 0
         )
-        found = by_probes(self.problem, best, self.tol, seed, ~believed)
+        found = by_probes(self.problem, best, self.tol, seed, ~believed, self._is_exacting(monitor))
         if self.size > HESSIAN_LIMIT:
             wanted, budget = (
                 self.strict & believed & (found.error <= self.tol),

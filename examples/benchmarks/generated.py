@@ -63,7 +63,7 @@ class Case:
     @property
     def resolvable(self) -> bool:
         """Whether one rounding of the gradient, magnified by the coupling, is within tol."""
-        return self.coupling * np.finfo(self.x0.dtype).eps <= self.tol
+        return bool(self.coupling * np.finfo(self.x0.dtype).eps <= self.tol)
 
 
 def draw(seed: int, sizes: tuple[int, ...] | None = None) -> Case:

@@ -130,7 +130,7 @@ def _details(rows: list[Row], group: str) -> str:
             f"{row['size']:,}",
             number(_get(row, OURS), 1e3),
             f"{number(_get(row, OURS, 'evals'))} + {number(_get(row, OURS, 'hvps'))}",
-            f"{number(_get(row, OURS, 'compile_seconds'))} s, {_get(row, OURS, 'megabytes'):.2f} MB",
+            "{compile_seconds:.1f} s, {megabytes:.2f} MB".format(**row["results"][OURS]),
             f"{peer}: {number(_get(row, peer), 1e3)} ({number(_get(row, peer, 'evals'))})",
             *(times(speedup(other)) for other in chosen if other["name"] == row["name"]),
             *(

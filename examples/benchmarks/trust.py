@@ -4,6 +4,7 @@ import argparse
 import collections
 import functools
 import multiprocessing
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from examples.benchmarks.solvers import jaxopt
 
 def steps(x0: Any, line_searches: bool = False) -> int:
     """The step limit: lower for the largest problems, and where each step is a line search."""
-    return (1500 if x0.size > 1000 else 10_000) // (4 if line_searches else 1)
+    return (1500 if x0.size > 1000 else 10_000) // (10 if line_searches else 1)
 
 
 def ours(x0: Any, data: Any, tol: float, **options: Any) -> tuple[Any, Any]:
@@ -88,43 +89,45 @@ SOLVERS: dict[str, Callable[..., tuple[Any, Any]]] = {
 }
 
 
-def tally(name: str, seeds: range, tol: float | None) -> list[Any]:
+def tally(name: str, seeds: range, tol: float | None) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for seed in seeds:
         case = generated.draw(seed)
         wanted = tol or case.tol
         with jax.enable_x64(case.x0.dtype == np.float64):
             x, success = SOLVERS[name](case.x0, jax.device_put(case.data), wanted)
-        success, right = bool(success), case.error(x) <= 10 * wanted
-        counts.update(
-            resolvable=case.resolvable,
-            solved=case.resolvable and success and right,
-            false=success and not right,
-        )
-        if success and not right and name == "accgraal":
-            print(f"False success, error {case.error(x):.1e}, {case.description}", flush=True)
-    print(f"{name} is done: {dict(counts)}", flush=True)
-    return [
-        name,
-        f"{counts['solved'] / counts['resolvable']:.1%} of {counts['resolvable']:,}",
-        counts["false"],
-    ]
+        success, error = bool(success), case.error(x)
+        counts["resolvable"] += case.resolvable
+        counts["solved"] += case.resolvable and success and error <= 10 * wanted
+        counts["false"] += success and error > 10 * wanted
+        counts["far"] += success and error > max(0.1, 10 * wanted)
+        if success and error > 10 * wanted and name == "accgraal":
+            print(f"False success, error {error:.1e}, {case.description}", flush=True)
+    print(f"{name}, seeds from {seeds[0]}: {dict(counts)}", flush=True)
+    return counts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000)
-    parser.add_argument("--first-seed", type=int, default=100_000, help="lower ones were tuned on")
+    parser.add_argument("--first-seed", type=int, default=200_000, help="lower ones were tuned on")
     parser.add_argument("--tol", type=float, help="by default 1e-6 in float64 and 3e-4 in float32")
     parser.add_argument("--solvers", nargs="+", default=list(SOLVERS), choices=SOLVERS)
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.count)
-    with multiprocessing.get_context("spawn").Pool(
-        min(len(options.solvers), multiprocessing.cpu_count())
-    ) as pool:
-        lines = pool.map(functools.partial(tally, seeds=seeds, tol=options.tol), options.solvers, 1)
+    # Seeds alternate between the dtypes, so the two halves share no compiled program.
+    jobs = [(name, seeds[half::2], options.tol) for name in options.solvers for half in (0, 1)]
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        halves = pool.starmap(tally, jobs, 1)
+    lines = []
+    for name, counts in zip(options.solvers, map(operator.add, halves[::2], halves[1::2])):
+        solved = f"{counts['solved'] / counts['resolvable']:.1%} of {counts['resolvable']:,}"
+        lines.append([name, solved, counts["false"], counts["far"]])
     print(
-        report.table(["Solver", "Solved, of those the dtype can resolve", "False successes"], lines)
+        report.table(
+            ["Solver", "Solved, of the resolvable", "False successes", "Of those, over 10% off"],
+            lines,
+        )
     )
 
 
