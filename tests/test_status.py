@@ -113,6 +113,12 @@ def test_generated_problems(size):
     assert np.mean(solved) >= (0.9 if size == 1000 else 0.98)
 
 
+def test_a_slope_without_curvature_is_not_taken_for_flat_at_a_loose_tol():
+    case = generated.draw(200039)
+    sol = ag.minimize(generated.objective, case.x0, (case.data,), tol=1e-3)
+    assert not sol.success or case.error(sol.x) <= 1e-2
+
+
 @pytest.mark.parametrize("seed", [100396, 100583, 100598])
 def test_a_weak_entry_in_small_units_is_held_to_its_own_size(seed):
     case = generated.draw(seed)

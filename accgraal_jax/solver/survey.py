@@ -88,19 +88,8 @@ def flat_curvature(tol: Array) -> Array:
 
     With it, a gradient that is only noise gives a step below tol.
     """
-    eps = jnp.finfo(tol.dtype).eps
-    return jnp.clip(30 * eps / tol, eps**0.5, 1)
-
-
-def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
-    """`lax.cond` that, under `vmap`, costs nothing when no lane takes the branch."""
-
-    def once(carry: tuple[Array, T]) -> tuple[Array, T]:
-        # The barrier keeps XLA from lifting the work out of the loop, where it would always run.
-        pending, value = lax.optimization_barrier(carry)
-        return ~pending, change(value)
-
-    return lax.while_loop(lambda carry: carry[0], once, (condition, value))[1]
+    noise = 3.6e-6 if tol.dtype == jnp.float32 else 1.5e-14  # some tens of roundings
+    return jnp.minimum(noise / tol, 1)
 
 
 def is_truly_flat(
