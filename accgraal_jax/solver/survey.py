@@ -92,6 +92,17 @@ def flat_curvature(tol: Array) -> Array:
     return jnp.minimum(noise / tol, 1)
 
 
+def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
+    """`lax.cond` that, under `vmap`, costs nothing when no lane takes the branch."""
+
+    def once(carry: tuple[Array, T]) -> tuple[Array, T]:
+        # The barrier keeps XLA from lifting the work out of the loop, where it would always run.
+        pending, value = lax.optimization_barrier(carry)
+        return ~pending, change(value)
+
+    return lax.while_loop(lambda carry: carry[0], once, (condition, value))[1]
+
+
 def is_truly_flat(
     problem: Problem, x: Vector, direction: Vector, least: Array, suspect: Array
 ) -> Array:
