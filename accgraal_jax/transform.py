@@ -57,12 +57,12 @@ def accgraal(
         >>> import jax, jax.numpy as jnp, optax, accgraal_jax as ag
         >>> opt, params = ag.accgraal(), jnp.zeros(2)
         >>> state = opt.init(params)
-        >>> for _ in range(10):
+        >>> for _ in range(30):
         ...     grads = jax.grad(lambda x: jnp.sum((x - 3) ** 2))(params)
         ...     updates, state = opt.update(grads, state, params)
         ...     params = optax.apply_updates(params, updates)
-        >>> print(ag.best_params(state).round(3))
-        [3. 3.]
+        >>> print(*(f"{x:.3f}" for x in ag.best_params(state)))
+        3.000 3.000
     """
     options.check(variant, metric, memory, bounds is not None or prox is not None)
     require_positive(initial_step=initial_step)

@@ -50,5 +50,5 @@ def test_docstrings(module):
     "script", sorted(ROOT.glob("examples/[!_]*.py")), ids=lambda script: script.stem
 )
 def test_examples(script, capsys):
-    runpy.run_path(script)
+    runpy.run_path(str(script))
     assert re.search(EXPECTED[script.stem], capsys.readouterr().out, re.DOTALL)

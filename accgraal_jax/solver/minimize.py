@@ -65,8 +65,8 @@ def minimize(
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> sol = ag.minimize(lambda x, c: jnp.sum(jnp.cosh(x - c)), [0, 0], args=([1, 2],))
-        >>> print(sol.success, sol.x.round(2))
-        True [1. 2.]
+        >>> print(sol.success, *(f"{x:.2f}" for x in sol.x))
+        True 1.00 2.00
     """
     settings = Settings(inputs.Static(fun), has_aux, variant, metric, memory)
     call = arguments.tidy(settings, Call(x0, args, bounds, prox, tol, gtol, max_steps, state))

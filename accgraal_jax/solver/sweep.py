@@ -69,8 +69,8 @@ def sweep(
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> sols = ag.sweep(lambda x, c: (x - c) ** 2, 0.0, ([1, 2, 3],), in_axes=(None, (0,)))
-        >>> print(sols.x.round(2))
-        [1. 2. 3.]
+        >>> print(*(f"{x:.2f}" for x in sols.x))
+        1.00 2.00 3.00
     """
     settings = Settings(inputs.Static(fun), has_aux, variant, metric, memory)
     call = arguments.tidy(settings, Call(x0, args, bounds, prox, tol, gtol, max_steps))
