@@ -41,7 +41,7 @@ def updates() -> Lines:
 
         return call
 
-    for leaves in (1, 200):
+    for leaves, kind in ((1, "leaf"), (200, "leaves")):
         params = list(
             jnp.asarray(np.random.default_rng(0).normal(size=(leaves, 10**7 // leaves)), "float32")
         )
@@ -49,7 +49,7 @@ def updates() -> Lines:
             {"ours": stepper(ag.accgraal(), params), "adam": stepper(optax.adam(1e-3), params)}
         )
         yield (
-            f"An update of 10⁷ parameters in {leaves} leaves, over `optax.adam`'s",
+            f"An update of 10⁷ parameters in {leaves} {kind}, over `optax.adam`'s",
             report.times(seconds["ours"] / seconds["adam"]),
         )
 
