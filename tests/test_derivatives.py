@@ -92,3 +92,17 @@ def test_an_undifferentiated_call_holds_no_linear_solve():
     assert "linear_solve" not in str(
         jax.make_jaxpr(lambda c: ag.minimize(bowl, np.zeros(4), (c,)).x)(np.ones(4))
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_value_on_a_simplex_follows_the_envelope_theorem(dtype):
+    X, y = (array.astype(dtype) for array in regression(40, 6))
+
+    def value(scale):
+        fun = lambda w: objectives.least_squares(w, X, y / 9) + scale * w @ w
+        sol = ag.minimize(fun, np.zeros(6, dtype), prox=optax.projections.projection_simplex)
+        return sol.value, sol.x @ sol.x
+
+    with jax.enable_x64(dtype == "float64"):
+        found, expected = jax.grad(value, has_aux=True)(2.0)
+    np.testing.assert_allclose(found, expected, rtol=1e-3)

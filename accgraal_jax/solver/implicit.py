@@ -82,12 +82,13 @@ def _solve(
 
     def free_solve(r: Vector) -> Vector:
         """P K⁻¹ P r, by conjugate gradients in units that give K a diagonal near 1."""
-        r = vectors.mul(unit, P(r))
+        whole, r = vectors.norm(vectors.mul(unit, r)), vectors.mul(unit, P(r))
         size = vectors.norm(r)
+        rounding = 10 * eps * vectors.ratio(whole, size, 0.0)  # what P leaves of the rest of r
         r = vectors.scale(vectors.ratio(1.0, size, 0.0), r)
         most = min(10 * vectors.size(r) + 100, 20_000)
-        z, _ = cg(scaled_K, r, tol=eps**0.7, maxiter=most, M=scaled_guess)
-        solved = vectors.norm(vectors.sub(scaled_K(z), r)) <= eps**0.35
+        z, _ = cg(scaled_K, r, tol=eps**0.7, atol=rounding, maxiter=most, M=scaled_guess)
+        solved = vectors.norm(vectors.sub(scaled_K(z), r)) <= eps**0.35 + 2 * rounding
         return P(vectors.mul(unit, vectors.scale(jnp.where(solved, size, jnp.nan), z)))
 
     def correction(v: Vector) -> Vector:

@@ -122,6 +122,7 @@ def _details(rows: list[Row], group: str) -> str:
         name for name in solvers.NOT_PEERS[1:] if any(name in row["results"] for row in first)
     ]
     dtypes = list(dict.fromkeys(row["dtype"] for row in chosen))
+    ratios = {(row["name"], row["dtype"]): speedup(row) for row in chosen}
 
     def line(row: Row) -> list[str]:
         peer = _fastest_peer(row)
@@ -132,7 +133,7 @@ def _details(rows: list[Row], group: str) -> str:
             f"{number(_get(row, OURS, 'evals'))} + {number(_get(row, OURS, 'hvps'))}",
             "{compile_seconds:.1f} s, {megabytes:.2f} MB".format(**row["results"][OURS]),
             f"{peer}: {number(_get(row, peer), 1e3)} ({number(_get(row, peer, 'evals'))})",
-            *(times(speedup(other)) for other in chosen if other["name"] == row["name"]),
+            *(times(ratios.get((row["name"], dtype))) for dtype in dtypes),
             *(
                 f"{number(_get(row, name), 1e3)} ({number(_get(row, name, 'evals'))})"
                 for name in extras
