@@ -150,6 +150,7 @@ class OneCall:
         restarting |= wanted & watchdog.allows_restart & self.restarts
         metric, first_step = self._learn(state, point, seen, accepted, seeded & restarting & ~wild)
         reach = restart.next_reach(seen.length, state.planned, accepted, new.wild_run)
+        # The opening move was a guess, so its length says little about the next.
         reach = jnp.where((state.count == 1) & accepted, 1e3 * reach, reach)
         return new.replace(
             metric=metric,

@@ -35,16 +35,14 @@ def build_loop(settings: Settings, call: Call) -> Loop:
     if settings.variant == "paper":
         stepper = PaperStepper(Paper(paper_constants()), problem)
     else:
-        name, faces = (
-            options.metric_for(settings.metric, problem.penalty),
-            problem.penalty is not None,
-        )
+        name = options.metric_for(settings.metric, problem.penalty)
+        faces = problem.penalty is not None
         metric = metrics.create(name, problem.x0, settings.memory, faces=faces, work=problem.work)
         stepper = OneCallStepper(OneCall(one_call_constants(), problem.penalty), problem, metric)
 
     # Where the metric can use a Hessian, survey as soon as a stage has cost about as much.
     uses_hessian = isinstance(metric, metrics.Dense) and size <= HESSIAN_LIMIT
-    interval = int(4 + size * 0.25) if uses_hessian else 100
+    interval = 4 + size // 4 if uses_hessian else 100
     patience = 50 if uses_hessian else 1000 if settings.variant == "paper" else 300
     tol = default_tol(dtype) if call.tol is None else call.tol
     tol, gtol, max_steps = jax.lax.stop_gradient((tol, call.gtol, call.max_steps))
