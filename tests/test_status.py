@@ -54,6 +54,11 @@ HARD = {
     "mixed units": (lambda x: jnp.sum((own(UNITS) * (x - own(CENTRE))) ** 2), ZERO, CENTRE),
     "answer at zero": (lambda x: jnp.sum(jnp.exp(x) - x), ONE, ZERO),
     "an ignored unknown": (lambda x: jnp.sum(jnp.cosh(x[1:] - 1)), ZERO, np.array([0, 1, 1, 1])),
+    "no second derivative at the answer": (
+        lambda x: abs(x[0]) ** 1.5 + jnp.sum((x[1:] - 1) ** 2),
+        ZERO,
+        np.array([0, 1, 1, 1]),
+    ),
     "unbounded": (lambda x: own(CENTRE) @ x, ZERO, S.NO_MINIMISER),
     "unbounded in one direction": (
         lambda x: x[0] + jnp.sum((x[1:] - 1) ** 2),

@@ -43,8 +43,10 @@ class NewtonSystem(NamedTuple):
 
 
 def hessian_at(problem: Problem, x: Vector) -> Operator:
+    """Second derivatives that are not finite, as for |z|² or |x|^1.5 at zero, count as zero."""
     confine = (lambda x: x) if problem.penalty is None else problem.penalty.project
-    return curvature.linearise(jax.grad(problem.smooth), x, confine)[1]
+    H = curvature.linearise(jax.grad(problem.smooth), x, confine)[1]
+    return lambda v: jax.tree.map(lambda h: jnp.where(jnp.isfinite(h), h, 0), H(v))
 
 
 def newton_system(problem: Problem, best: Point, H: Operator, steps: Vector) -> NewtonSystem:
