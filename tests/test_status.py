@@ -162,3 +162,24 @@ def test_a_loose_tol_is_not_fooled_by_a_hidden_weak_direction():
 
         sol = ag.minimize(fun, 5 * normal, (normal,), tol=1e-3)
         assert not sol.success or abs(sol.x - 1).max() < 1e-2
+
+
+@pytest.mark.parametrize("size", [1, 300])
+@pytest.mark.parametrize("metric", ["auto", None])
+def test_a_short_newton_step_is_not_trusted_where_the_curvature_collapses(size, metric):
+    def cliff_or_wall(x, which):
+        terms = [lambda x: jnp.cosh(x - 1e8), lambda x: x - jnp.log(x - 1)]
+        return jnp.sum(jax.lax.switch(which, terms, x))
+
+    for which, (start, answer) in enumerate([(1e8 + 300, 1e8), (1 + 1e-9, 2)]):
+        sol = ag.minimize(cliff_or_wall, np.full(size, start), (np.int32(which),), metric=metric)
+        assert sol.success and sol.num_steps > 5
+        np.testing.assert_allclose(sol.x, answer, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", [200158, 200172, 200764, 200834])
+@pytest.mark.parametrize("tol", [None, 0.01])
+def test_weak_directions_that_mix_the_unknowns(seed, tol):
+    case = generated.draw(seed)
+    sol = ag.minimize(generated.objective, case.x0, (case.data,), tol=tol or case.tol)
+    assert not sol.success or case.error(sol.x) <= 10 * (tol or case.tol)

@@ -48,6 +48,7 @@ def minimize(
         args: Further arguments of `fun`. Pass data here, so that new data reuses the program.
         has_aux: Whether `fun` returns auxiliary output.
         tol: The relative accuracy wanted in x. Default 1e-6 in float64, 3e-4 in float32.
+            Above 0.01 it counts as 0.01.
         gtol: Also stop when the gradient's 2-norm falls to this.
         max_steps: The most steps for this call.
         variant: `"one_call"`, or `"paper"` for Algorithm 1 of Borodich and Kovalev (2026).
@@ -96,7 +97,7 @@ def _solve(options: tuple[Settings, int | None, bool], call: Call) -> Solution:
         bar.close(run.steps)
     ending = outcome.summarise(run, loop.problem.penalty)
     solution = outcome.conclude(settings, call, ending, run.state.method.metric)
-    return solution.replace(state=run.state, history=run.history)
+    return solution.replace(state=loop.save(run), history=run.history)
 
 
 def _with_bar(loop: Loop, bar: Bar) -> Callable[[Run], Run]:

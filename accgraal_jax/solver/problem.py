@@ -1,7 +1,6 @@
 """The user's call, traced once into a function of the working vector."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from accgraal_jax import binding, vectors
+from accgraal_jax import binding
 from accgraal_jax.layout import Layout
 from accgraal_jax.method.penalty import Penalty, ridge
 from accgraal_jax.method.segment import Point
+from accgraal_jax.solver.work import Work
 from accgraal_jax.vectors import Vector
 
 T = TypeVar("T")
@@ -55,7 +54,7 @@ class Problem:
     penalty: Penalty | None
     x0: Vector
     value_eps: float  # the precision in which the objective computes its value
-    work: float  # the objective's arithmetic per unknown, roughly
+    work: Work
 
     def evaluate(self, x: Vector) -> Point:
         value, grad = jax.value_and_grad(self.smooth)(x)
@@ -115,7 +114,7 @@ def pose(fun: Callable[..., Any], has_aux: bool, call: Call) -> Problem:
         penalty=penalty,
         x0=x0 if penalty is None else penalty.project(x0),
         value_eps=max(float(jnp.finfo(d).eps) for d in (traced.output.dtype, layout.dtype)),
-        work=_work(traced.jaxpr) / vectors.size(x0),
+        work=Work.of(traced.jaxpr),
     )
 
 
@@ -132,18 +131,3 @@ def follow(tree: T, inputs: Any) -> T:
 
 def _detach(leaf: Any) -> Any:
     return jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
-
-
-def _work(jaxpr: Jaxpr) -> float:
-    """The entries that the operations touch, with matrix products counted in full."""
-    total = 0.0
-    for equation in jaxpr.eqns:
-        inner = sum(map(_work, jaxprs_in_params(equation.params)))
-        sizes = [
-            math.prod(getattr(v.aval, "shape", ())) for v in (*equation.invars, *equation.outvars)
-        ]
-        products = (
-            math.sqrt(math.prod(sizes)) / 4 if equation.primitive.name == "dot_general" else 0
-        )
-        total += inner * equation.params.get("length", 1) or max(*sizes, products, 0)
-    return total

@@ -10,11 +10,13 @@ from accgraal_jax.method.constants import one_call_constants, paper_constants
 from accgraal_jax.method.one_call import OneCall
 from accgraal_jax.method.paper import Paper
 from accgraal_jax.solver import problem as problems
-from accgraal_jax.solver.hessian_survey import FEW, HESSIAN_LIMIT
+from accgraal_jax.solver.hessian_survey import CHEAP, HESSIAN_LIMIT, hessian_cost
 from accgraal_jax.solver.loop import Loop
 from accgraal_jax.solver.problem import Call
 from accgraal_jax.solver.steppers import OneCallStepper, PaperStepper
-from accgraal_jax.solver.verdict import ROUGH, Judge, default_tol
+from accgraal_jax.solver.verdict import LOOSEST_TOL, Hessians, Judge, default_tol
+
+_SEED_COST = 8  # steps; a Hessian this cheap is worth having from the start
 
 
 class Settings(NamedTuple):
@@ -37,22 +39,28 @@ def build_loop(settings: Settings, call: Call) -> Loop:
     else:
         name = options.metric_for(settings.metric, problem.penalty)
         faces = problem.penalty is not None
-        metric = metrics.create(name, problem.x0, settings.memory, faces=faces, work=problem.work)
+        metric = metrics.create(
+            name, problem.x0, settings.memory, faces=faces, work=problem.work.total / size
+        )
         stepper = OneCallStepper(OneCall(one_call_constants(), problem.penalty), problem, metric)
 
-    # Where the metric can use a Hessian, survey as soon as a stage has cost about as much.
-    uses_hessian = isinstance(metric, metrics.Dense) and size <= HESSIAN_LIMIT
-    interval = 4 + size // 4 if uses_hessian else 100
+    cost = hessian_cost(problem)
+    hessians = Hessians.ALL if cost <= CHEAP else Hessians.ROUTINE
+    hessians = hessians if size <= HESSIAN_LIMIT else Hessians.NONE
+    seeded = metric is not None and hessians is Hessians.ALL and cost <= _SEED_COST
+    # Where the metric can use a Hessian, form one whenever the steps have cost about as much.
+    uses_hessian = isinstance(metric, metrics.Dense) and hessians is not Hessians.NONE
+    interval = int(2 + 0.8 * cost) if uses_hessian else 100
     patience = 50 if uses_hessian else 1000 if settings.variant == "paper" else 300
     tol = default_tol(dtype) if call.tol is None else call.tol
     tol, gtol, max_steps = jax.lax.stop_gradient((tol, call.gtol, call.max_steps))
-    tol = jnp.maximum(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny)
+    tol = jnp.clip(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny, LOOSEST_TOL)
     return Loop(
         problem=problem,
         stepper=stepper,
-        judge=Judge(problem, tol, call.tol is None or tol <= ROUGH, patience),
+        judge=Judge(problem, tol, hessians, uses_hessian, patience),
         gtol=None if gtol is None else jnp.asarray(gtol).astype(dtype),
         max_steps=jnp.minimum(max_steps, 2**30).astype(jnp.int32),
-        first_survey=0 if metric is not None and size <= FEW else interval,
+        first_survey=0 if seeded else interval,
         interval=interval,
     )

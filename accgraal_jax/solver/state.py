@@ -5,6 +5,7 @@ from jax import Array
 
 from accgraal_jax.method.one_call import OneCallState
 from accgraal_jax.records import Record
+from accgraal_jax.solver.follow_up import FollowUp
 from accgraal_jax.solver.monitor import Monitor
 from accgraal_jax.solver.solution import History
 from accgraal_jax.solver.steppers import PaperRun
@@ -23,10 +24,11 @@ class Agenda(Record):
     floor_limit: Array  # the monitor's floor hits at which to survey
 
     def observe(
-        self, monitor: Monitor, stage_ended: Array, target: Array, interval: int
+        self, monitor: Monitor, stage_ended: Array, target: Array, interval: int, postpones: bool
     ) -> "Agenda":
+        """With `postpones`, the end of a stage puts off the routine survey."""
         candidate = stage_ended & (monitor.error <= self.caution * target) | (monitor.residual == 0)
-        routine_age = jnp.where(stage_ended, monitor.age + interval, self.routine_age)
+        routine_age = jnp.where(stage_ended & postpones, monitor.age + interval, self.routine_age)
         floor_limit = jnp.where(stage_ended, FLOOR_HITS, self.floor_limit)
         return Agenda(
             due=candidate | (monitor.age >= routine_age) | (monitor.floor_hits >= floor_limit),
@@ -67,4 +69,5 @@ class Run(Record):
     steps: Array
     evals: Array
     products: Array
+    follow_up: FollowUp | None
     history: History | None

@@ -26,14 +26,15 @@ class OneCallStepper:
     def init(self, x: Vector) -> OneCallState:
         return self.method.init(x, self.metric)
 
-    def step(self, state: OneCallState, value_noise: Array) -> tuple[OneCallState, Segment]:
+    def step(self, state: OneCallState, value_noise: Array) -> tuple[OneCallState, Vector, Segment]:
+        """The new state, the query point, and the segment from x̄ to it."""
         query, state = self.method.propose(state)
         point = self.problem.evaluate(vectors.where(state.count > 0, query, state.best.x))
         finite = jnp.isfinite(point.value)
         new, seen = self.method.absorb(state, point, finite, self.problem.value_eps, value_noise)
         # A bad start is reported with its value.
         value = jnp.where(new.count > 0, new.best.value, point.value)
-        return new.replace(best=new.best.replace(value=value)), seen
+        return new.replace(best=new.best.replace(value=value)), point.x, seen
 
     def residual(self, state: OneCallState) -> Vector:
         return self.method.residual(state)
@@ -96,7 +97,7 @@ class PaperStepper:
     def init(self, x: Vector) -> PaperRun:
         return PaperRun(paper=self.method.init(x), best=segment.unseeded(x))
 
-    def step(self, run: PaperRun, value_noise: Array) -> tuple[PaperRun, Segment]:
+    def step(self, run: PaperRun, value_noise: Array) -> tuple[PaperRun, Vector, Segment]:
         eps = self.problem.value_eps
 
         def better(best: Point, point: Point) -> tuple[Point, Segment]:
@@ -111,7 +112,7 @@ class PaperStepper:
         )
         best, seen = better(vectors.where(run.count > 0, run.best, tilde), tilde)
         best = vectors.where(paper.count > 0, better(best, paper.bar)[0], best)
-        return PaperRun(paper=paper, best=best), seen._replace(rise=jnp.fmin(seen.rise, 0))
+        return PaperRun(paper=paper, best=best), tilde.x, seen._replace(rise=jnp.fmin(seen.rise, 0))
 
     def residual(self, run: PaperRun) -> Vector:
         return run.best.grad

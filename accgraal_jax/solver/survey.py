@@ -21,11 +21,16 @@ from accgraal_jax.vectors import Vector
 
 T = TypeVar("T")
 
+# The share of the curvature that must last through a Newton step: 0.70 does for x⁴, 0.63 for eˣ.
+PERSISTENCE = 2 / 3
+
 
 class Findings(NamedTuple):
     unit: Vector  # about 1/√Hᵢᵢ; not finite and positive where nothing was learned
     error: Array  # the largest error of an entry, relative to its scale
+    step: Vector  # an estimate of the Newton step
     flat: Array  # whether f has no curvature in some direction
+    sharp: Array  # whether rounding is sure to move the Newton step by less than tol
     inverse: Array | None  # H⁻¹, if H was formed
     products: Array | int
 
@@ -60,29 +65,16 @@ def newton_system(problem: Problem, best: Point, H: Operator, steps: Vector) -> 
     return NewtonSystem(curvature.reduced_hessian(H, P, steps), pull, P, b)
 
 
-def magnitude(problem: Problem, x: Vector, tol: Array) -> Vector:
-    """|x|, with a floor from the start so that a minimiser at zero can be reached."""
-    return jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, problem.x0)
+def curvature_persists(problem: Problem, best: Point, step: Vector, H: Operator) -> Array:
+    """Whether f bends over the whole of a Newton step about as it does at x̄.
 
-
-def own_scale(problem: Problem, size: Vector, exacting: Array) -> Vector:
-    """The most scale that an entry may borrow from the others: at first, little beyond its own."""
-    span = vectors.largest(size)
-
-    def limit(size: Array, x0: Array) -> Array:
-        return jnp.where(exacting, jnp.minimum(span, 3 * size + abs(x0) / 10), span)
-
-    return jax.tree.map(limit, size, problem.x0)
-
-
-def relative_error(step: Vector, size: Vector, unit: Vector, limit: Vector) -> Array:
-    """Judge each entry against its own size plus, up to `limit`, the size of x in its unit."""
-    scaled_span = vectors.largest(vectors.divide(size, unit))
-
-    def error(step: Array, size: Array, unit: Array, limit: Array) -> Array:
-        return jnp.where(step == 0, 0, step / (size + jnp.minimum(limit, unit * scaled_span)))
-
-    return vectors.largest(jax.tree.map(error, step, size, unit, limit))
+    Beside a barrier or high on an exponential it does not, and the step is far below the error.
+    """
+    end = vectors.sub(best.x, step)
+    end = end if problem.penalty is None else problem.penalty.project(end)
+    s, y = vectors.sub(end, best.x), vectors.sub(problem.evaluate(end).grad, best.grad)
+    bend, expected = vectors.sums(lambda s, y, Hs: (s * y, s * Hs), s, y, H(s))
+    return bend >= PERSISTENCE * expected
 
 
 def flat_curvature(tol: Array) -> Array:
@@ -111,13 +103,13 @@ def is_truly_flat(
     """Whether f is level along a `suspect` direction whose curvature was lost in rounding.
 
     Derivatives taken along the direction itself can be far more accurate than the Hessian. They
-    count if they come out the same, three times, under different roundings, and the curvature
-    is above the `least` that an inexact direction would show. Only float32 needs this: in
-    float64, it takes a condition number past 1e14 to look flat.
+    count if they come out alike under four different roundings, and the curvature is above the
+    `least` that an inexact direction would show.
     """
+    eps = jnp.finfo(least.dtype).eps
 
     def derivatives(x: Vector, shift: Array) -> Array:
-        nearby = jax.tree.map(lambda x: x * (1 - 1e-5 * shift), x)
+        nearby = jax.tree.map(lambda x: x * (1 - 8 * eps * shift), x)
         confine = (lambda x: x) if problem.penalty is None else problem.penalty.project
         grad, H = curvature.linearise(jax.grad(problem.smooth), confine(nearby), confine)
         stretch = 1 + shift / 7
@@ -125,11 +117,10 @@ def is_truly_flat(
         return jnp.stack([vectors.dot(v, H(v)) / stretch**2, vectors.dot(v, grad) / stretch])
 
     def check(carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
-        found = lax.map(functools.partial(derivatives, carry[0]), jnp.arange(3, dtype=least.dtype))
-        steady = jnp.ptp(found, axis=0) < 0.1 * abs(found[0])
-        # With a penalty, f alone need not be level.
-        return carry[0], ~(
-            steady[0] & (found[0, 0] > least) | steady[1] & (problem.penalty is None)
-        )
+        found = lax.map(functools.partial(derivatives, carry[0]), jnp.arange(4, dtype=least.dtype))
+        spread = jnp.ptp(found, axis=0) / jnp.min(abs(found), axis=0)
+        curved = (spread[0] < 0.1) & (found[0, 0] > least)
+        sloping = (spread[1] < 1) & (problem.penalty is None)  # a penalty could cancel the slope
+        return carry[0], ~(curved | sloping)
 
     return only_if(suspect, check, (x, suspect | ~suspect))[1]

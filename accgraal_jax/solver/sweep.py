@@ -18,7 +18,7 @@ from accgraal_jax.solver.setup import Settings, build_loop
 from accgraal_jax.solver.solution import Solution
 from accgraal_jax.solver.state import Run
 
-_ROUND = 5  # steps between refills
+_ROUND = 50  # the most steps between refills; shorter rounds mean more surveys of the whole pool
 # The work of one step of the whole pool: on a CPU it should stay in cache.
 _POOL_WORK = {"cpu": 2**21}
 _ACCELERATOR_POOL_WORK = 2**28
@@ -172,7 +172,7 @@ def _run_pool(
 
     def start(lane: list[Any]) -> Run:
         loop = build_loop(plan.settings, call_of(lane))
-        work.append(loop.problem.work * vectors.size(loop.problem.x0))
+        work.append(loop.problem.work.total)
         return loop.start()
 
     def advance(lane: list[Any], run: Run) -> tuple[Run, Array, Outcome]:
@@ -182,7 +182,7 @@ def _run_pool(
 
     one_run = jax.eval_shape(start, jax.tree.map(lambda a: a[0], mapped))
     budget = _POOL_WORK.get(plan.devices[0].platform, _ACCELERATOR_POOL_WORK)
-    fitting = max(int(budget / (work[0] + 4 * vectors.size(one_run))), 16)
+    fitting = max(int(budget / (work[0] + 4 * vectors.size(one_run))), 2)
     width = min(plan.chunk_size or fitting, count)
 
     def refill(carry: tuple[Array, Run, Outcome]) -> tuple[Array, Run, Outcome]:
