@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from accgraal_jax.solver.verdict import LOOSEST_TOL
 from examples.benchmarks import solvers
 from examples.benchmarks.problems import Problem
 
@@ -94,7 +95,7 @@ def _loosest(
 ) -> tuple[float, int, Any] | None:
     """Bisect for the loosest tolerance that reaches the gap, within about `cap` seconds a run."""
     run(0.0, 2)
-    found, low, high, steps = None, 0, len(ladder), 32
+    found, low, high, steps = None, 0, len(ladder), 4
     while low < high:
         middle = low + (high - low) // 3  # loose runs are cheap
         (x, counts), seconds = timed(functools.partial(run, ladder[middle], steps))
@@ -127,15 +128,15 @@ def _compare(
     problem: Problem, lineup: dict[str, solvers.Solve], reached: Callable[[Any], bool], cap: float
 ) -> dict[str, Result]:
     data = jax.tree.map(lambda a: jnp.asarray(a, float), (problem.x0, problem.args, problem.l1))
-    results, calls = {}, {}
+    results, calls, allowed = {}, {}, 20 * cap
     for name, solve in lineup.items():
-        results[name], call = _prepare(
-            problem, name, solve, data, reached, 20 * cap if name == solvers.OURS else cap
-        )
+        results[name], call = _prepare(problem, name, solve, data, reached, allowed)
+        if name == solvers.OURS:
+            allowed = cap if call is None else max(cap, 8 * timed(call)[1])
+        elif call is not None and problem.lanes and name not in solvers.NOT_PEERS:
+            allowed = min(allowed, max(cap, 3 * timed(call)[1]))  # batches are slow to lose
         if call is not None:
             calls[name] = call
-            if name == solvers.OURS:
-                cap = max(cap, 8 * timed(call)[1])
     for name, seconds in interleaved(calls).items():
         results[name].seconds = seconds
     return results
@@ -164,7 +165,8 @@ def _prepare(
         memory = solve.memory_analysis()
         result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
 
-    ladder = LADDER[LADDER < 1] if is_ours else LADDER  # our tol is relative
+    relative = is_ours and name != solvers.BY_GRADIENT
+    ladder = LADDER[LADDER < 1.1 * LOOSEST_TOL] if relative else LADDER
     found = _loosest(lambda *rung: solve(*data, *limits(*rung)), reached, ladder, cap, is_ours)
     if found is None:
         return result, None

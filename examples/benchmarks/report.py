@@ -53,9 +53,9 @@ def _fastest_peer(row: Row) -> str:
     return min(peers, key=lambda name: _get(row, name), default="none")
 
 
-def speedup(row: Row) -> float | None:
+def speedup(row: Row, ours: str = OURS) -> float | None:
     """The fastest peer's time over ours. None if we, or all peers, missed the gap."""
-    return _ratio(row, _fastest_peer(row), OURS)
+    return _ratio(row, _fastest_peer(row), ours)
 
 
 def _summary(rows: list[Row]) -> str:
@@ -74,10 +74,11 @@ def _summary(rows: list[Row]) -> str:
                 *means,
                 times(min(ratios, default=None)),
                 f"{sum(r < 1 for r in ratios)} of {len(ratios)}",
+                times(geometric_mean(speedup(row, solvers.BY_GRADIENT) for row in chosen)),
             ]
         )
     return table(
-        ["Group", "dtype", "All", "Tuned on", "Held out", "Worst", "Losses"],
+        ["Group", "dtype", "All", "Tuned on", "Held out", "Worst", "Losses", "All, by `gtol`"],
         sorted(lines, key=lambda line: line[1], reverse=True),
     )
 

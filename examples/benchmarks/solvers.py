@@ -25,18 +25,19 @@ Solve = Callable[..., tuple[Any, Any]]
 OURS = "accgraal"
 NO_METRIC = "accgraal, no metric"
 PAPER = "accgraal, paper"
+BY_GRADIENT = "accgraal, gtol"
 SWEEP = "accgraal, sweep"
 FISTA = "JAXopt accelerated GD"
 SCIPY = "SciPy L-BFGS-B"
 COORDINATE_DESCENT = "scikit-learn"
 OPTAX = "optax.lbfgs"
 ON_HOST = (SCIPY, COORDINATE_DESCENT)
-NOT_PEERS = (OURS, NO_METRIC, PAPER, SWEEP, COORDINATE_DESCENT)
+NOT_PEERS = (OURS, BY_GRADIENT, NO_METRIC, PAPER, SWEEP, COORDINATE_DESCENT)
 
 
-def ours(problem: Problem, sweep: bool = False, **options: Any) -> Solve:
+def ours(problem: Problem, sweep: bool = False, stop: str = "tol", **options: Any) -> Solve:
     def solve(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
-        shared = dict(tol=tol, max_steps=max_steps, bounds=problem.bounds, **options)
+        shared = {stop: tol, "max_steps": max_steps, "bounds": problem.bounds, **options}
         if sweep:
             sol = ag.sweep(problem.fun, x0, args, in_axes=(None, problem.axes), **shared)
         else:
@@ -202,14 +203,15 @@ def lineup(problem: Problem) -> dict[str, Solve]:
         if problem.l1 is not None and problem.fun is objectives.least_squares:
             solvers[COORDINATE_DESCENT] = coordinate_descent
         return solvers | {SCIPY: scipy_lbfgsb(problem)}
+    solvers[BY_GRADIENT] = ours(problem, stop="gtol")
+    if problem.x0.size <= 1000:
+        solvers["Optimistix BFGS"] = optimistix_solver(problem, optimistix.BFGS)
     solvers |= {
-        OPTAX: optax_lbfgs(problem),
         "Optimistix LBFGS": optimistix_solver(problem, optimistix.LBFGS),
+        OPTAX: optax_lbfgs(problem),
         "JAXopt LBFGS": jaxopt_solver(problem, "LBFGS"),
         FISTA: jaxopt_solver(problem, "GradientDescent"),
     }
-    if problem.x0.size <= 1000:
-        solvers["Optimistix BFGS"] = optimistix_solver(problem, optimistix.BFGS)
     if problem.lanes:
         return solvers | {SWEEP: ours(problem, sweep=True)}
     return solvers | {

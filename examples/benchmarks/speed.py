@@ -22,8 +22,9 @@ def main() -> None:
     options = parser.parse_args()
 
     def wanted(solver: str, dtype: str) -> bool:
-        ablation = solver in (solvers.NO_METRIC, solvers.PAPER) and dtype == "float32"
-        return not (ablation or options.skip and re.search(options.skip, solver))
+        ablation = solver in (solvers.BY_GRADIENT, solvers.NO_METRIC, solvers.PAPER)
+        skipped = options.skip and re.search(options.skip, solver)
+        return not (skipped or ablation and dtype == "float32")
 
     if jax.default_backend() != "cpu":  # the peers get the precision that `minimize` asks for
         jax.config.update("jax_default_matmul_precision", "highest")
