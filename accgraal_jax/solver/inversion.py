@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax import vectors
+from accgraal_jax.solver.problem import follow
 
 
 class Inverse(NamedTuple):
@@ -55,12 +56,12 @@ def _by_cholesky(A: Array, noise: float, flat_pivot: Array) -> tuple[Array, Arra
         rows, remaining, pivots = carry  # `remaining` is the diagonal of the Schur complement
         k = jnp.argmax(jnp.where(pivots < 0, abs(remaining), -1))
         found, here = abs(remaining[k]), index == k
-        row = jnp.concatenate([A[k], here]) - vectors.times(rows[:, k], rows)
+        row = jnp.concatenate([A[k], here.astype(A.dtype)]) - vectors.times(rows[:, k], rows)
         row *= lax.rsqrt(jnp.where(found > noise, found, flat_pivot))
         rows = lax.dynamic_update_index_in_dim(rows, row, count, 0)
         return rows, remaining - row[:size] ** 2, jnp.where(here, found, pivots)
 
     diagonal = jnp.sum(jnp.where(index[:, None] == index[None, :], A, 0), axis=0)
     start = jnp.tile(jnp.zeros_like(A), 2), diagonal, jnp.full_like(diagonal, -1)
-    rows, _, pivots = lax.fori_loop(0, size, eliminate, start)
+    rows, _, pivots = lax.fori_loop(0, size, eliminate, follow(start, A))
     return vectors.times(rows[:, size:].T, rows[:, size:]), pivots
