@@ -14,7 +14,7 @@ from flax import serialization
 import accgraal_jax as ag
 from tests.common import CENTRE, train
 
-SAVED = Path(__file__).parent / "data"
+SAVED = Path(__file__).parent / "data" / "0.1.0"
 KINDS = {
     "dense": {},
     "limited_memory": dict(metric="limited_memory"),
