@@ -7,22 +7,22 @@ parameters: `{"w": 0.1, "b": 0.0}` leaves an intercept unpenalised. Strengths ma
 from collections.abc import Callable
 from typing import Any
 
-from accgraal_jax.records import Record
+from accgraal_jax._src.records import Saved
 
 __all__ = ["custom", "elastic_net", "group_lasso", "l1", "projection"]
 
 
-class ElasticNet(Record):
+class ElasticNet(Saved):
     l1: Any
     l2: Any
 
 
-class GroupLasso(Record):
+class GroupLasso(Saved):
     strength: Any
     groups: Any
 
 
-class Custom(Record):
+class Custom(Saved):
     prox: Callable[..., Any]
     penalty: Callable[..., Any] | None  # None for a projection
     args: tuple[Any, ...]

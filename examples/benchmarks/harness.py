@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accgraal_jax.solver.verdict import LOOSEST_TOL
+from accgraal_jax._src.termination.constants import LOOSEST_TOL
 from examples.benchmarks import solvers
 from examples.benchmarks.problems import Problem
 

@@ -1,0 +1,1 @@
+"""The implementation. Only the names that `accgraal_jax` exports are stable."""

@@ -1,0 +1,96 @@
+"""Quasi-Newton steps x̄ - t·Mḡ, held by a trust radius in place of a line search."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accgraal_jax._src import vectors
+from accgraal_jax._src.method.penalty import Separable
+from accgraal_jax._src.method.segment import Point, Segment, bounded
+from accgraal_jax._src.metric import Dense, Learned
+from accgraal_jax._src.metric.diagonal import Secant
+from accgraal_jax._src.records import Saved
+from accgraal_jax._src.vectors import Vector
+
+
+class Trust(Saved):
+    step: Array  # the largest t: 1, unless M's overall size is unknown
+    radius: Array  # on the move's 1-norm
+    shrink: Array  # the factor on the radius if the next move overshoots
+
+
+class Move(Saved):
+    """What a query intended. Later members of a chain, and rounding, can shorten it."""
+
+    norm: Array
+    decrement: Array  # ⟨ḡ, Mḡ⟩, the squared Newton decrement
+
+
+def query(
+    best: Point, metric: Learned, trust: Trust, penalty: Separable | None
+) -> tuple[Vector, Move]:
+    """With a penalty the move keeps to one face, where the penalty is linear."""
+    x_bar, slope = best.wide_x, best.grad
+    if penalty is None:
+        d = vectors.scale(-1.0, metric.apply(slope))
+    else:
+        slope, lower, upper = penalty.face(x_bar, slope)
+        room = vectors.sub(lower, x_bar), vectors.sub(upper, x_bar)
+        d = metric.descend_within(slope, *room)
+    norm, decrement = vectors.sums(lambda d, g: (abs(d), -d * g), d, slope)
+    descends = (decrement >= 0) & (norm < jnp.inf)
+    t = jnp.minimum(trust.step, vectors.ratio(trust.radius, norm, 0.0))
+    d = jax.tree.map(lambda d: jnp.where(descends, t * d, 0), d)
+    x_tilde = vectors.add_scaled(x_bar, 1.0, d)
+    if penalty is not None:
+        x_tilde = jax.tree.map(_land, x_tilde, d, lower, upper, *room)
+    return x_tilde, Move(norm=jnp.where(descends, t * norm, trust.radius / 4), decrement=decrement)
+
+
+def _land(x: Array, move: Array, lower: Array, upper: Array, below: Array, above: Array) -> Array:
+    """Put entries that reach a limit exactly on it."""
+    inside = jnp.clip(x, lower, upper)
+    return jnp.where(move <= below, lower, jnp.where(move >= above, upper, inside))
+
+
+def learn(
+    metric: Learned,
+    trust: Trust,
+    move: Move,
+    ends: tuple[Point, Point],
+    seen: Segment,
+    accepted: Array,
+    on_face: bool,
+) -> tuple[Learned, Trust]:
+    """The metric and the trust radius after the move between `ends`."""
+    # A move that overshoots twentyfold says nothing about f near x̄.
+    overshot = ~accepted & ~(abs(seen.sy) <= 20 * abs(seen.slope)) | ~jnp.isfinite(seen.delta_f)
+    usable = ~overshot & (seen.sy > 0) & (seen.lam > 0) & (seen.lam < jnp.inf)
+    scale = lax.rsqrt(jnp.where(usable, seen.sy, 1))
+
+    def change(old: Array, new: Array) -> Array:
+        return jnp.where(usable, scale * (new - old), 0)
+
+    s = jax.tree.map(change, *(end.wide_x for end in ends))
+    y = jax.tree.map(change, *(end.grad for end in ends))
+    if on_face and not isinstance(metric, Dense):  # then M is for the free entries alone
+        y = jax.tree.map(lambda s, y: jnp.where(s == 0, 0, y), s, y)
+    pair = Secant(
+        s=s,
+        y=y,
+        usable=usable,
+        stiffness=vectors.ratio(seen.slope, move.decrement, 0.0) * (scale * seen.slope * scale),
+        unscaled=trust.step != 1,
+        forget=~(move.decrement >= 0),
+    )
+
+    moved = jnp.where(seen.s_norm > 0, jnp.fmin(seen.s_norm, move.norm), move.norm)
+    # While M's size is a guess, so was the move, and its length says little about the next.
+    growth = jnp.where(usable & pair.unscaled, 4e3, 4)
+    longer = jnp.maximum(seen.s_norm, move.norm) * growth.astype(moved.dtype)
+    return metric.learn(pair), Trust(
+        # Where f shows no curvature there is no pair to learn from, so lengthen the step.
+        step=jnp.where(usable, 1, jnp.where(accepted, bounded(4 * trust.step), trust.step)),
+        radius=jnp.where(accepted, longer, moved * jnp.where(overshot, trust.shrink, 0.5)),
+        shrink=jnp.where(overshot, jnp.maximum(trust.shrink / 5, 1e-6), 0.2),
+    )

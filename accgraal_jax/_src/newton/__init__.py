@@ -1,0 +1,1 @@
+"""The Hessian, and the Newton system that termination and derivatives both solve."""

@@ -1,0 +1,44 @@
+"""A positive definite inverse of a Hessian that may be singular to rounding."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accgraal_jax._src import precision
+from accgraal_jax._src.control import follow
+
+
+def flat_pivot(dtype: Any) -> float:
+    """The curvature, on a unit diagonal, to assume where there is none.
+
+    It is midway in the logarithm between 1 and rounding: a real slope is followed far, and
+    a slope that is noise does not make x drift.
+    """
+    return 4 * float(jnp.finfo(dtype).eps) ** 0.5
+
+
+def invert(hessian: Array, scaling: Array) -> Array:
+    """By Cholesky's method with pivoting, which builds [Lᵀ | L⁻¹] row by row.
+
+    `scaling` gives the Hessian a unit diagonal. JAX's LAPACK has no such pivoting, and its
+    batched calls can deadlock XLA's thread pool.
+    """
+    size, index = len(hessian), jnp.arange(len(hessian))
+    # A sum over many rows of data carries many roundings.
+    noise = size**0.5 * float(jnp.finfo(hessian.dtype).eps) ** 0.85
+    A = scaling[:, None] * (hessian + hessian.T) / 2 * scaling[None, :]
+
+    def eliminate(count: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, remaining = carry  # the Schur complement's diagonal, or -∞ where it is done
+        k = jnp.argmax(remaining)
+        pivot, here = abs(remaining[k]), index == k
+        row = jnp.concatenate([A[k], here.astype(A.dtype)]) - precision.times(rows[:, k], rows)
+        row *= lax.rsqrt(jnp.where(pivot > noise, pivot, flat_pivot(A.dtype)))
+        rows = lax.dynamic_update_index_in_dim(rows, row, count, 0)
+        return rows, jnp.where(here, -jnp.inf, remaining - row[:size] ** 2)
+
+    diagonal = jnp.sum(jnp.where(index[:, None] == index[None, :], A, 0), axis=0)
+    start = follow((jnp.tile(jnp.zeros_like(A), 2), diagonal), A)
+    root = lax.fori_loop(0, size, eliminate, start)[0][:, size:] * scaling[None, :]
+    return precision.times(root.T, root)

@@ -1,0 +1,80 @@
+"""Preconditioned conjugate residuals, for a symmetric K that may be singular.
+
+Unlike conjugate gradients it stays bounded when the right side has a part that K cannot reach,
+and that part is what it leaves over.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accgraal_jax._src import vectors
+from accgraal_jax._src.newton.linearisation import Operator
+from accgraal_jax._src.vectors import Vector, add_scaled, ratio
+
+
+class Solved(NamedTuple):
+    solution: Vector
+    image: Vector  # K·solution
+    left: Vector  # M times the residual
+    curvature: Array  # ⟨left, K·left⟩, if it is flat
+    gain: Array  # Σ 1/θ over the Ritz values θ of MK, so at least 1/θ for the least
+    flat: Array  # whether it stopped because K has no curvature along what is left
+    finished: Array  # whether it stopped for that or because little was left
+    products: Array
+
+
+class _Iterate(NamedTuple):
+    x: Vector
+    Kx: Vector
+    z: Vector
+    Kz: Vector
+    p: Vector
+    Kp: Vector
+    zKz: Array
+    gain: Array
+    p_gain: Array
+    flat: Array
+    products: Array
+
+
+def solve(
+    K: Operator, M: Operator, start: Vector, weights: Vector, flat_curvature: float, budget: Array
+) -> Solved:
+    """Solve Kx = b from `start` = Mb, until every entry of weights·M(b - Kx) is within ±1."""
+    size = vectors.largest(start)
+    weights = vectors.scale(size, weights)
+
+    def is_small(z: Vector) -> Array:
+        return vectors.largest(vectors.mul(weights, z)) <= 1
+
+    def going(s: _Iterate) -> Array:
+        return ~is_small(s.z) & ~s.flat & (s.products < budget) & jnp.isfinite(s.gain)
+
+    def iterate(s: _Iterate) -> _Iterate:
+        Kz = K(s.z)
+        zKz, zz = vectors.sums(lambda z, Kz: (z * Kz, z * z), s.z, Kz)
+        flat, beta = zKz <= flat_curvature * zz, ratio(zKz, s.zKz, 0.0)
+        p, Kp, p_gain = add_scaled(s.z, beta, s.p), add_scaled(Kz, beta, s.Kp), 1 + beta * s.p_gain
+        MKp = M(Kp)
+        alpha = jnp.where(flat, 0, ratio(zKz, vectors.dot(Kp, MKp), jnp.nan))
+        x, Kx, z = add_scaled(s.x, alpha, p), add_scaled(s.Kx, alpha, Kp), add_scaled(s.z, -alpha, MKp)
+        return _Iterate(x, Kx, z, Kz, p, Kp, zKz, s.gain + alpha * p_gain, p_gain, flat, s.products + 1)
+
+    z = vectors.scale(ratio(1.0, size, 0.0), start)
+    zeros, zero = vectors.scale(0.0, z), jnp.zeros_like(size)
+    first = _Iterate(zeros, zeros, z, zeros, zeros, zeros, zero, zero, zero, zero > 0, 0 * budget)
+    end = lax.while_loop(going, iterate, first)
+    # Each iteration has added to x a multiple of what is flat in z. Together they make `gain`.
+    drift = jnp.where(end.flat, end.gain, 0)
+    return Solved(
+        solution=vectors.scale(size, add_scaled(end.x, -drift, end.z)),
+        image=vectors.scale(size, add_scaled(end.Kx, -drift, end.Kz)),
+        left=vectors.scale(size, end.z),
+        curvature=size * abs(end.zKz) * size,
+        gain=end.gain,
+        flat=end.flat,
+        finished=end.flat | is_small(end.z),
+        products=end.products,
+    )

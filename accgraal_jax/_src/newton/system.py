@@ -1,0 +1,98 @@
+"""The Newton system of f + h at a point, in variables scaled to give it a diagonal near 1."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from accgraal_jax._src import vectors
+from accgraal_jax._src.method.penalty import Coupled, Penalty, Separable, is_held
+from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.metric import Dense, Metric
+from accgraal_jax._src.newton import linearisation
+from accgraal_jax._src.newton.linearisation import Operator
+from accgraal_jax._src.vectors import Vector, divide, mul
+
+
+class NewtonSystem(NamedTuple):
+    """The Newton step is scaling·(offset + free(z)), where Kz = rhs."""
+
+    K: Operator
+    rhs: Vector
+    scaling: Vector
+    free: Operator  # the prox's derivative
+    offset: Vector
+    land: Callable[[Vector], tuple[Vector, Vector | None]]  # z to a feasible point, and its ξ
+    held: Vector | None  # the entries on a bound or at zero, if h is separable
+
+    def preconditioner(self, metric: Metric) -> Operator:
+        if metric is None:
+            return lambda r: r
+        if self.held is not None and isinstance(metric, Dense):
+            metric = metric.restrict(self.held)
+        return lambda r: self.free(divide(metric.apply(divide(r, self.scaling)), self.scaling))
+
+
+def reduced_hessian(H: Operator, P: Operator, u: Vector) -> tuple[Operator, Operator]:
+    """K and the scaled P, from the Hessian H and the derivative P of the prox with steps u².
+
+    In scaled variables, x = prox(x - ∇f(x)) linearises to (I - P + PH)d = b. With d = b + Pz
+    that is the symmetric system Kz = P(b - Hb).
+    """
+
+    def free(z: Vector) -> Vector:
+        return divide(P(mul(u, z)), u)
+
+    def K(z: Vector) -> Vector:
+        d = free(z)
+        return free(vectors.add_scaled(vectors.sub(z, d), 1.0, mul(u, H(mul(u, d)))))
+
+    return K, free
+
+
+def at(point: Point, H: Operator, penalty: Penalty | None, u: Vector) -> NewtonSystem:
+    """`u` is the Jacobi scaling."""
+    if isinstance(penalty, Coupled):
+        return _coupled(point, H, penalty, u)
+    x, slope, held = point.x, point.grad, None
+    if isinstance(penalty, Separable):
+        slope, lower, upper = penalty.face(x, slope)
+        size = vectors.largest(divide(x, u))
+
+        def holds(x: Array, slope: Array, lower: Array, upper: Array, g: Array, u: Array) -> Array:
+            rounding = 4 * jnp.finfo(x.dtype).eps * (abs(g) + size / u)
+            return is_held(x, slope, lower, upper, rounding)
+
+        held = jax.tree.map(holds, x, slope, lower, upper, point.grad, u)
+
+    def free(z: Vector) -> Vector:
+        return z if held is None else jax.tree.map(lambda h, z: jnp.where(h, 0, z), held, z)
+
+    def land(z: Vector) -> tuple[Vector, None]:
+        end = jax.tree.map(lambda x, u, z: x + u * z, x, u, z)
+        return end if held is None else jax.tree.map(jnp.clip, end, lower, upper), None
+
+    def K(z: Vector) -> Vector:
+        return free(mul(u, H(mul(u, free(z)))))
+
+    rhs = free(vectors.scale(-1.0, mul(u, slope)))
+    return NewtonSystem(K, rhs, u, free, vectors.scale(0.0, x), land, held)
+
+
+def _coupled(point: Point, H: Operator, penalty: Coupled, u: Vector) -> NewtonSystem:
+    steps = penalty.admit(mul(u, u))
+    u, v = jax.tree.map(jnp.sqrt, steps), vectors.sub(point.x, mul(steps, point.grad))
+    linearise = linearisation.of_custom_prox if penalty.is_custom else jax.linearize
+    landing, P = linearise(lambda v: penalty.prox(v, steps), v)
+    K, free = reduced_hessian(H, P, u)
+    # This is (landing - x)/u, but keeps a gradient that is too small to move x.
+    b = jax.tree.map(lambda g, v, p, u: -u * g - (v - p) / u, point.grad, v, landing, u)
+
+    def land(z: Vector) -> tuple[Vector, Vector]:
+        moved = vectors.add_scaled(v, 1.0, mul(u, z))
+        end = penalty.prox(moved, steps)
+        return end, divide(vectors.sub(moved, end), steps)
+
+    return NewtonSystem(K, free(vectors.sub(b, mul(u, H(mul(u, b))))), u, free, b, land, None)

@@ -1,0 +1,43 @@
+"""A rough count of an objective's arithmetic, from its trace."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+_LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
+
+
+class Work(NamedTuple):
+    entrywise: float  # the entries that operations touch
+    products: float  # the same for matrix products, or their multiplications if those take longer
+    calls_lapack: bool
+
+    @property
+    def total(self) -> float:
+        return self.entrywise + self.products
+
+    @classmethod
+    def of(cls, equations: Iterable[JaxprEqn]) -> "Work":
+        entrywise, products, calls_lapack = 0.0, 0.0, False
+        for equation in equations:
+            inner = [cls.of(part.eqns) for part in jaxprs_in_params(equation.params)]
+            variables = (*equation.invars, *equation.outvars)
+            sizes = [math.prod(getattr(v.aval, "shape", ())) for v in variables]
+            calls_lapack |= equation.primitive.name in _LAPACK or any(p.calls_lapack for p in inner)
+            if any(part.total for part in inner):
+                repeats = equation.params.get("length", 1)
+                entrywise += repeats * sum(part.entrywise for part in inner)
+                products += repeats * sum(part.products for part in inner)
+            elif equation.primitive.name == "dot_general":
+                products += max(*sizes, math.sqrt(math.prod(sizes)) / 4)
+            else:
+                entrywise += max(sizes, default=0)
+        return cls(entrywise, products, calls_lapack)
+
+    def hessian_cost(self, size: int) -> float:
+        """The steps that take as long as forming and inverting the Hessian."""
+        # Products gain fivefold from being done together. A step costs something whatever f does.
+        column, step = self.entrywise + self.products / 5, self.total + 3 * size**2 + 30_000
+        return 2 + size * column / step

@@ -1,0 +1,56 @@
+"""Convergence plots."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from accgraal_jax._src import extras
+from accgraal_jax._src.solver.solution import Solution
+
+
+def plot(solutions: Solution | Sequence[Solution] | dict[str, Solution], *more: Solution) -> Any:
+    """Draw the value, gradient norm and step size of solutions made with `history=True`.
+
+    Args:
+        solutions: A solution, a list, or a dict whose keys label the curves. A batch gives one
+            curve a lane.
+        *more: Further solutions.
+
+    Returns:
+        The matplotlib figure.
+    """
+    pyplot = extras.require("matplotlib.pyplot", "plot")
+    if not isinstance(solutions, dict):
+        listed = [solutions] if isinstance(solutions, Solution) else list(solutions)
+        solutions = {f"run {number}": sol for number, sol in enumerate(listed, 1)}
+    labelled = [
+        *solutions.items(),
+        *((f"run {n}", s) for n, s in enumerate(more, len(solutions) + 1)),
+    ]
+    if any(sol.history is None for _, sol in labelled):
+        raise ValueError("plot needs solutions that were made with history=True.")
+
+    figure, axes = pyplot.subplots(1, 3, figsize=(11, 3.4), sharex=True, layout="constrained")
+    handles = []
+    for number, (_, sol) in enumerate(labelled):
+        assert sol.history is not None
+        logs = sol.history.value, sol.history.grad_norm, sol.history.step_size
+        steps = int(np.max(sol.num_steps)) + 1
+        value, *others = (
+            np.reshape(log, (-1, log.shape[-1]))[:, :steps].astype(float) for log in logs
+        )
+        for axis, curves in zip(axes, (value - np.fmin.reduce(value, 1, keepdims=True), *others)):
+            lines = axis.semilogy(
+                np.where(curves > 0, curves, np.nan).T, color=f"C{number}", lw=1.2
+            )
+        handles.append(lines[0])
+    for axis, title in zip(axes, ("value − its least", "gradient norm", "step size")):
+        axis.set(title=title, xlabel="step")
+        axis.grid(alpha=0.3)
+    if len(labelled) > 1:
+        # Labels are plain text: a dollar sign does not start a formula.
+        legend = axes[1].legend(handles, [str(label) for label, _ in labelled])
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return figure

@@ -1,0 +1,44 @@
+"""The problem as the solver sees it: functions of the working vector."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from accgraal_jax._src.method.penalty import Penalty
+from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.newton import linearisation
+from accgraal_jax._src.newton.linearisation import Operator
+from accgraal_jax._src.newton.work import Work
+from accgraal_jax._src.vectors import Vector
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimise `smooth` + `penalty` from x0."""
+
+    smooth: Callable[[Vector], Array]
+    penalty: Penalty | None
+    x0: Vector
+    value_eps: float  # the precision in which the objective computes its value
+    work: Work
+    has_hessian: bool  # whether JAX can differentiate the gradient
+
+    def evaluate(self, x: Vector) -> Point:
+        value, grad = jax.value_and_grad(self.smooth)(x)
+        return Point(x=x, value=value, grad=grad)
+
+    def expand(self, x: Vector) -> tuple[Point, Operator]:
+        """The evaluation at x, and the product with the Hessian there.
+
+        Second derivatives that are not finite, as for |z|² or |x|^1.5 at zero, count as zero.
+        """
+        if self.has_hessian:
+            _, H, point = jax.linearize(lambda x: ((p := self.evaluate(x)).grad, p), x, has_aux=True)
+        else:
+            project = (lambda x: x) if self.penalty is None else self.penalty.project
+            point = self.evaluate(x)
+            H = linearisation.by_differences(lambda x: self.evaluate(project(x)).grad, x)
+        return point, lambda v: jax.tree.map(lambda h: jnp.where(jnp.isfinite(h), h, 0), H(v))

@@ -1,0 +1,162 @@
+"""From a traced call to the end of its loop. No derivative passes through here."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accgraal_jax._src import metric as metrics
+from accgraal_jax._src import vectors
+from accgraal_jax._src.control import detach, follow
+from accgraal_jax._src.inputs import options
+from accgraal_jax._src.inputs.layout import Layout
+from accgraal_jax._src.inputs.static import combine, partition
+from accgraal_jax._src.method.penalty import ridge
+from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.newton import linearisation
+from accgraal_jax._src.newton.work import Work
+from accgraal_jax._src.problem import Problem
+from accgraal_jax._src.solver.arguments import Call, Settings
+from accgraal_jax._src.solver.loop import Loop, Run
+from accgraal_jax._src.solver.progress import Bar
+from accgraal_jax._src.solver.solution import History
+from accgraal_jax._src.states import SolverState
+from accgraal_jax._src.termination import constants
+from accgraal_jax._src.vectors import Vector
+
+
+class Ending(NamedTuple):
+    """The part of a run that outlives it."""
+
+    best: Point  # with F's value
+    scaling: Vector  # about 1/√Hᵢᵢ
+    status: Array
+    error: Array
+    unique: Array
+    steps: Array
+    evals: Array
+    products: Array
+
+
+def work_of(call: Call) -> Work:
+    functions = filter(None, call.functions)
+    return Work.of(op.equation for function in functions for op in function.program.operations)
+
+
+def must_not_batch(call: Call) -> bool:
+    """Batched LAPACK calls can deadlock the CPU's thread pool in JAX 0.10 and 0.11."""
+    return work_of(call).calls_lapack and jax.default_backend() == "cpu"
+
+
+def solve(
+    settings: Settings, call: Call, history_steps: int | None = None, progress: bool = False
+) -> tuple[Ending, SolverState, History | None]:
+    arrays, remainder = partition(call)
+
+    def on_arrays(arrays: list[Any]) -> tuple[Ending, SolverState, History | None]:
+        return _solve(settings, combine(arrays, remainder), history_steps, progress)
+
+    in_turn = jax.custom_batching.sequential_vmap
+    return (in_turn(on_arrays) if must_not_batch(call) else on_arrays)(detach(arrays))
+
+
+def _solve(
+    settings: Settings, call: Call, history_steps: int | None, progress: bool
+) -> tuple[Ending, SolverState, History | None]:
+    problem, saved = _pose(call), call.state
+    dtype, penalty, is_paper = vectors.real_dtype(problem.x0), problem.penalty, settings.variant == "paper"
+    metric = metrics.create(
+        None if is_paper else options.metric_for(settings.metric, penalty),
+        problem.x0,
+        settings.memory,
+        faces=penalty is not None,
+        work=problem.work.total / vectors.size(problem.x0),
+    )
+    x = problem.x0
+    if saved is not None:
+        _check_state(saved, x, metric, settings)
+        x, metric = follow(saved.method.best.x, x), saved.method.metric
+        x = x if penalty is None else penalty.project(x)
+
+    tol = call.tol
+    if tol is not None or call.gtol is None:
+        tol = constants.DEFAULT_TOL[jnp.finfo(dtype).bits] if tol is None else tol
+        tol = jnp.clip(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny, constants.LOOSEST_TOL)
+    loop = Loop(
+        problem=problem,
+        start=problem.evaluate(x),
+        tol=tol,
+        gtol=None if call.gtol is None else jnp.asarray(call.gtol).astype(dtype),
+        max_steps=jnp.minimum(call.max_steps, 2**30).astype(jnp.int32),
+    )
+    history = None if history_steps is None else History.blank(history_steps, dtype)
+    run = follow(loop.begin(metric, is_paper, saved, history), x)
+    run = _with_bar(loop, run) if progress else lax.while_loop(loop.is_active, loop.round, run)
+
+    state, steps = run.walk.state, run.walk.steps
+    learned = state.metric is not None and loop.method.takes_quasi_newton_steps(state.metric)
+    ending = Ending(
+        best=state.best.replace(value=state.best.value + state.penalty_value),
+        scaling=jax.tree.map(jnp.sqrt, state.metric.diagonal) if learned else run.scaling,
+        status=run.status,
+        error=run.error,
+        unique=run.unique,
+        steps=steps,
+        evals=steps + run.extra_evals,
+        products=run.products,
+    )
+    return ending, loop.save(run), run.walk.history
+
+
+def _pose(call: Call) -> Problem:
+    layout = Layout(call.x0, "x0")
+    penalty, objective = call.penalty(layout), call.objective(layout)
+
+    def smooth(x: Vector) -> Array:
+        return objective(x)[0].astype(layout.dtype) + ridge(penalty, x)
+
+    closed_over = [function.arrays for function in filter(None, call.functions)]
+    x0 = follow(layout.pack(call.x0), (call._replace(x0=None, functions=None), closed_over))
+    value_dtype = call.functions.fun.program.output_dtypes[0]
+    return Problem(
+        smooth=smooth,
+        penalty=penalty,
+        x0=x0 if penalty is None else penalty.project(x0),
+        value_eps=max(constants.eps(value_dtype), constants.eps(layout.dtype)),
+        work=work_of(call),
+        has_hessian=linearisation.has_derivative(jax.grad(smooth), x0),
+    )
+
+
+def _with_bar(loop: Loop, run: Run) -> Run:
+    bar = Bar("step")
+
+    def advance(run: Run) -> Run:
+        new = loop.round(run, most_steps=10)
+        bar.advance(new.walk.steps - run.walk.steps, value=new.walk.state.best.value)
+        return new
+
+    run = lax.while_loop(loop.is_active, advance, run)
+    bar.close(run.walk.steps)
+    return run
+
+
+def _check_state(saved: Any, x: Vector, metric: metrics.Metric, settings: Settings) -> None:
+    """The default memory follows the objective's cost, so a saved metric keeps its own."""
+
+    def types(tree: Any) -> list[Any]:
+        return [(jnp.shape(leaf), jnp.result_type(leaf)) for leaf in jax.tree.leaves(tree)]
+
+    fits = (
+        isinstance(saved, SolverState)
+        and types(saved.method.best.x) == types(x)
+        and (saved.paper is not None) == (settings.variant == "paper")
+        and type(saved.method.metric) is type(metric)
+        and (settings.memory is None or types(saved.method.metric) == types(metric))
+    )
+    if not fits:
+        raise ValueError(
+            "state does not fit this call. It must be the sol.state of a call with the same "
+            "shapes and dtypes in x0, and the same variant, metric and memory."
+        )

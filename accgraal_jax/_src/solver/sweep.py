@@ -1,0 +1,235 @@
+"""Many problems at once, in chunks that are small enough for the cache."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from accgraal_jax._src.control import detach, known
+from accgraal_jax._src.inputs import binding
+from accgraal_jax._src.inputs.layout import Layout
+from accgraal_jax._src.inputs.static import Static, combine, is_traceable, partition
+from accgraal_jax._src.solver import arguments, run
+from accgraal_jax._src.solver.arguments import Call, Settings
+from accgraal_jax._src.solver.conclusion import conclude
+from accgraal_jax._src.solver.progress import Bar
+from accgraal_jax._src.solver.run import Ending
+from accgraal_jax._src.solver.solution import Solution
+
+# The work of one step of a whole chunk: on a CPU it should stay in cache.
+_CHUNK_WORK = {"cpu": 2**20}
+_ACCELERATOR_CHUNK_WORK = 2**28
+
+
+class _Plan(NamedTuple):
+    settings: Settings
+    axes: tuple[int | None, ...]  # for each array of the call
+    chunk_size: int | None
+    mesh: Any  # None for one device
+    platform: str
+    progress: bool
+
+
+def sweep(
+    fun: Callable[..., Any],
+    x0: Any,
+    args: Any = (),
+    *,
+    in_axes: Any = (None, 0),
+    has_aux: bool = False,
+    tol: Any = None,
+    gtol: Any = None,
+    max_steps: Any = 10_000,
+    variant: str = "one_call",
+    metric: str | None = "auto",
+    memory: int | None = None,
+    bounds: Any = None,
+    prox: Any = None,
+    bounds_axes: Any = None,
+    prox_axes: Any = None,
+    chunk_size: int | None = None,
+    devices: Any = None,
+    progress: bool = False,
+) -> Solution:
+    """Solve many problems: `jax.vmap(minimize)` in bounded memory, and over several devices.
+
+    The other arguments are those of `minimize`. The solution has no `state` or `history`.
+
+    Args:
+        in_axes: As for `jax.vmap`, over `(x0, args)`.
+        bounds_axes: The mapped axes of `bounds`.
+        prox_axes: The mapped axes of `prox`; 0 for a path of strengths.
+        chunk_size: The lanes that run together on a device. By default it follows their cost.
+        devices: A device, or a sequence or array of them, to spread the lanes over. By default,
+            all. A mesh that is set takes their place.
+        progress: Whether to show a tqdm bar of finished lanes.
+
+    Returns:
+        A `Solution` whose fields have a leading axis of lanes.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> sols = ag.sweep(lambda x, c: (x - c) ** 2, 0.0, ([1, 2, 3],), in_axes=(None, (0,)))
+        >>> print(*(f"{x:.2f}" for x in sols.x))
+        1.00 2.00 3.00
+    """
+    settings = Settings(has_aux, variant, metric, memory)
+    call = arguments.tidy(settings, Call(x0, args, bounds, prox, tol, gtol, max_steps))
+    if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
+        raise ValueError(f"chunk_size must be a positive integer, got {chunk_size!r}.")
+    try:
+        x0_axes, args_axes = (in_axes, in_axes) if isinstance(in_axes, int) else in_axes
+        prefix = Call(x0_axes, args_axes, bounds_axes, prox_axes, None, None, None)
+        axes = _array_axes(prefix, call)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in_axes must be a pytree prefix of (x0, args): {error}") from None
+    arrays, remainder = partition(call)
+    counts = sorted({np.shape(a)[axis] for a, axis in zip(arrays, axes) if axis is not None})
+    if len(counts) != 1 or counts == [0]:
+        raise ValueError(f"The mapped axes must exist and have one nonzero size, got sizes {counts}.")
+
+    chosen = np.ravel(jax.devices() if devices is None else devices)
+    mesh, lane_mesh = _meshes(chosen)
+    with jax.sharding.use_abstract_mesh(lane_mesh):
+        lane = combine([_one_lane(*pair) for pair in zip(arrays, axes)], remainder)
+        if bounds is not None and bounds_axes is None:
+            binding.check_bounds(bounds, call.bounds, Layout(lane.x0, "x0"))
+        call = arguments.traced(fun, has_aux, call, lane)
+    arrays, remainder = partition(call)
+    axes += (None,) * (len(arrays) - len(axes))  # what the functions close over comes last
+    if isinstance(mesh, Mesh):
+        call = combine([_release(array, mesh) for array in arrays], remainder)
+    plan = _Plan(settings, axes, chunk_size, mesh, chosen[0].platform, progress)
+    return arguments.run_compiled(_sweep, plan, call)
+
+
+def _array_axes(prefix: Call, call: Call) -> tuple[int | None, ...]:
+    axes: list[int | None] = []
+
+    def extend(axis: int | None, subtree: Any) -> None:
+        axes.extend(axis for leaf in jax.tree.leaves(subtree) if is_traceable(leaf))
+
+    jax.tree.map(extend, prefix, call, is_leaf=lambda node: node is None)
+    return tuple(axes)
+
+
+def _meshes(devices: np.ndarray) -> tuple[Any, Any]:
+    """The mesh to spread the lanes over, if any, and the mesh as a lane sees it."""
+    mesh: Any = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes or (mesh.empty and jax.device_count() == 1 and devices[0] in jax.devices()):
+        return None, mesh
+    mesh = Mesh(devices, ("lanes",)) if mesh.empty else mesh
+    manual = (AxisType.Manual,) * len(mesh.axis_names)
+    return mesh, mesh.abstract_mesh.update(axis_types=manual)
+
+
+def _one_lane(array: Any, axis: int | None) -> jax.ShapeDtypeStruct:
+    aval = jax.typeof(array)
+    shape = aval.shape if axis is None else tuple(np.delete(aval.shape, axis).tolist())
+    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _release(array: Any, mesh: Mesh) -> Any:
+    """Bring an array that is committed to other devices onto the mesh."""
+    if isinstance(array, jax.Array) and known(array) and array.committed:
+        if array.sharding.device_set != set(mesh.devices.flat):
+            return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
+    return array
+
+
+def _sweep(plan: _Plan, call: Call) -> Solution:
+    arrays, remainder = partition(call)
+    shared = [a if axis is None else None for a, axis in zip(arrays, plan.axes)]
+    mapped = [
+        None if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, plan.axes)
+    ]
+    count = len(jax.tree.leaves(mapped)[0])
+    bar = Bar("problem", count) if plan.progress else None
+
+    def on_device(shared: list[Any], mapped: list[Any], real: Array) -> tuple[list[Any], Static]:
+        def call_of(lane: list[Any]) -> Call:
+            return combine([s if m is None else m for s, m in zip(shared, lane)], remainder)
+
+        # A derivative is formed chunk by chunk too, and keeps nothing of one chunk for the next.
+        @jax.checkpoint
+        def report(lane_and_ending: tuple[list[Any], Ending]) -> tuple[list[Any], Static]:
+            lane, ending = lane_and_ending
+            results, rest = partition(conclude(plan.settings, call_of(lane), ending))
+            return results, Static(rest)
+
+        def solve(lane: list[Any]) -> Ending:
+            return run.solve(plan.settings, call_of(lane))[0]
+
+        width = min(_width(plan, call_of(jax.tree.map(lambda a: a[0], mapped))), len(real))
+        endings = _in_chunks(solve, detach(mapped), width, real, bar)
+        return lax.map(report, (mapped, endings), batch_size=width if width > 1 else None)
+
+    if plan.mesh is None:
+        results, rest = on_device(shared, mapped, jnp.ones(count, bool))
+    else:
+        results, rest = _over_devices(on_device, plan.mesh, shared, mapped, count)
+    solution = combine(results, rest.value)
+    if bar is not None:
+        bar.close(jnp.sum(solution.status))
+    return solution
+
+
+def _width(plan: _Plan, lane: Call) -> int:
+    if run.must_not_batch(lane):
+        return 1
+    size = Layout(lane.x0, "x0").size
+    work = run.work_of(lane).total + 4 * size * (10 + min(size, 256))
+    fitting = _CHUNK_WORK.get(plan.platform, _ACCELERATOR_CHUNK_WORK) / work
+    return plan.chunk_size or max(int(fitting), 1)
+
+
+def _in_chunks(
+    solve: Callable[[Any], Ending], mapped: list[Any], width: int, real: Array, bar: Bar | None
+) -> Ending:
+    """The last chunk overlaps the one before, so that all have one shape and nothing is copied."""
+    count = len(real)
+
+    def solve_chunk(_: None, number: Array) -> tuple[None, Ending]:
+        first = jnp.minimum(number * width, count - width)
+        lanes = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, width), mapped)
+        if width > 1:
+            endings = jax.vmap(solve)(lanes)
+        else:
+            endings = jax.tree.map(lambda a: a[None], solve(jax.tree.map(lambda a: a[0], lanes)))
+        if bar is not None:
+            new = first + jnp.arange(width) >= number * width
+            done = lax.dynamic_slice_in_dim(real, first, width) & (endings.steps >= 0)
+            bar.advance(jnp.sum(new & done))
+        return None, endings
+
+    def join(chunks: Array) -> Array:
+        head = chunks[:-1].reshape(-1, *chunks.shape[2:]) if len(chunks) > 1 else chunks[0, :0]
+        return jnp.concatenate([head, chunks[-1, len(head) - count :]])
+
+    return jax.tree.map(join, lax.scan(solve_chunk, None, jnp.arange(-(-count // width)))[1])
+
+
+def _over_devices(
+    on_device: Callable[..., Any], mesh: Any, shared: Any, mapped: Any, count: int
+) -> Any:
+    """Give each device an equal share of lanes. Copies of the last lane fill the last share."""
+
+    def place(tree: Any, spec: PartitionSpec) -> Any:
+        return jax.reshard(tree, spec) if mesh.are_all_axes_explicit else tree
+
+    whole, lanes, padding = PartitionSpec(), PartitionSpec(mesh.axis_names), -count % mesh.size
+    if padding:
+        mapped = jax.tree.map(
+            lambda a: jnp.concatenate([a, *[a[-1:]] * padding]), place(mapped, whole)
+        )
+    spread = jax.shard_map(
+        on_device, mesh=mesh, in_specs=(whole, lanes, lanes), out_specs=lanes, check_vma=False
+    )
+    results = spread(
+        place(shared, whole), *place((mapped, jnp.arange(count + padding) < count), lanes)
+    )
+    return jax.tree.map(lambda a: a[:count], place(results, whole)) if padding else results

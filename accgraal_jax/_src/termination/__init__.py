@@ -1,0 +1,1 @@
+"""The termination test: from a point to its error, and from that to a status."""

@@ -1,0 +1,52 @@
+"""Every constant of the termination test, with its reason. Each is a heuristic, set by trial.
+
+Sizes are in Jacobi-scaled variables, where the Hessian's diagonal is about 1.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+# What tol means
+
+DEFAULT_TOL = {32: 3e-4, 64: 1e-6}  # within reach up to condition numbers of 1e3 and 1e9
+LOOSEST_TOL = 0.01  # further out, a Newton step is too poor a measure of the error
+LEAST_BORROWED = 0.01  # of x's size, for a small entry: weak curvature overstates its unit
+BORROWED_ROUNDINGS = 1e3  # but it borrows enough that tol spans this many of x's roundings
+
+# The error estimate
+
+MISS_ODDS = 1e-3  # of a weak direction: a random vector must shrink to this, or prove flat
+SOLVE_SHARE = 1 / 4  # of tol, that the linear solve may leave in the Newton step
+FLAT_ROUNDINGS = {32: 1, 64: 8}  # of curvature; a raw year beside an intercept has 2 in float32
+FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slope stands out
+NUDGE = 8  # roundings of x
+NOISE_MARGIN = 30  # one sample of the gradient's rounding can be this much too small
+HESSIAN_DRIFT = 0.1  # over the step; eˣ, x⁴ and a barrier all lose over half their curvature
+BUDGET = 500, 4  # products for one solve: so many, and so many more for each step taken
+
+# Giving up
+
+PATIENCE = 40
+IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
+IDLE_IN_MOTION = 2  # and while it changes: 20 Newton steps lead out from beside any barrier
+ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale
+
+# No minimiser
+
+COLLAPSE = 1e4  # roundings of the mean curvature since x₀; an entry with less may be in a tail
+ONE_SIDED = 100  # a direction recedes if f is this much steeper behind x than ahead
+TAIL_DEPTH = 0.85  # the share of the digits by which the slope falls before its decay is judged
+TAIL_SPAN = 0.05  # the share of the way over which it is judged
+TAIL_DECAY = 0.2  # the share of its fall, in the logarithm, that a tail may make there
+BISECTIONS = 16  # on a logarithmic scale, these place that span to 0.1%
+STRAIGHT = 0.75  # f is linear if it fell by this share of what its first slope said; x² gives ½
+
+
+def eps(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
+
+
+def flat_curvature(dtype: Any, exact: bool = True) -> float:
+    """Curvature that is lost in rounding. Differences of gradients lose a third of the digits."""
+    return FLAT_ROUNDINGS[jnp.finfo(dtype).bits] * eps(dtype) ** (1 if exact else 2 / 3)
