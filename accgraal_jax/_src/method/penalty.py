@@ -56,6 +56,15 @@ class Separable:
         faces = jax.tree.map(one, x, grad, self.l1, self.lower, self.upper)
         return jax.tree.transpose(jax.tree.structure(x), None, faces)
 
+    def multipliers(self, x: Vector, grad: Vector) -> Vector:
+        """The least slope of f + h as each entry moves either way. Below zero, it wants to."""
+
+        def one(x: Array, g: Array, l1: Array, lower: Array, upper: Array) -> Array:
+            up = jnp.where(x < upper, g + jnp.where(x >= 0, l1, -l1), jnp.inf)
+            return jnp.minimum(up, jnp.where(x > lower, jnp.where(x > 0, -l1, l1) - g, jnp.inf))
+
+        return jax.tree.map(one, x, grad, self.l1, self.lower, self.upper)
+
     def residual(self, x: Vector, grad: Vector) -> Vector:
         """The shortest subgradient of f + h."""
 

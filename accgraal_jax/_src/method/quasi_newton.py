@@ -5,12 +5,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.method.penalty import Separable
+from accgraal_jax._src.method.penalty import Separable, is_held
 from accgraal_jax._src.method.segment import Point, Segment, bounded
 from accgraal_jax._src.metric import Dense, Learned
 from accgraal_jax._src.metric.diagonal import Secant
 from accgraal_jax._src.records import Saved
 from accgraal_jax._src.vectors import Vector
+
+# Heuristics: a zero is released once it pulls, per unit of its L1 strength,
+_ADMISSION = 0.7  # nearly as hard as any entry
+_UNFINISHED = 2  # and clearly harder than those already free
 
 
 class Trust(Saved):
@@ -36,6 +40,8 @@ def query(
     else:
         slope, lower, upper = penalty.face(x_bar, slope)
         room = vectors.sub(lower, x_bar), vectors.sub(upper, x_bar)
+        if not isinstance(metric, Dense):
+            slope = _admit_few(x_bar, slope, lower, upper, penalty.l1)
         d = metric.descend_within(slope, *room)
     norm, decrement = vectors.sums(lambda d, g: (abs(d), -d * g), d, slope)
     descends = (decrement >= 0) & (norm < jnp.inf)
@@ -45,6 +51,21 @@ def query(
     if penalty is not None:
         x_tilde = jax.tree.map(_land, x_tilde, d, lower, upper, *room)
     return x_tilde, Move(norm=jnp.where(descends, t * norm, trust.radius / 4), decrement=decrement)
+
+
+def _admit_few(x: Vector, slope: Vector, lower: Vector, upper: Vector, l1: Vector) -> Vector:
+    """Release only the zeros that pull hardest. All at once would make a wide lasso dense."""
+
+    def pull(x: Array, slope: Array, lower: Array, upper: Array, l1: Array) -> Array:
+        return jnp.where(is_held(x, slope, lower, upper), 0, vectors.ratio(abs(slope), l1, 0.0))
+
+    def admit(x: Array, slope: Array, l1: Array, pull: Array) -> Array:
+        return jnp.where((x == 0) & (l1 > 0) & (pull < least), 0, slope)
+
+    pulls = jax.tree.map(pull, x, slope, lower, upper, l1)
+    unfinished = vectors.largest(jax.tree.map(lambda x, pull: jnp.where(x == 0, 0, pull), x, pulls))
+    least = jnp.maximum(_ADMISSION * vectors.largest(pulls), _UNFINISHED * unfinished)
+    return jax.tree.map(admit, x, slope, l1, pulls)
 
 
 def _land(x: Array, move: Array, lower: Array, upper: Array, below: Array, above: Array) -> Array:

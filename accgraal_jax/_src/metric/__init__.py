@@ -43,7 +43,7 @@ def create(
     if name == "diagonal":
         return Diagonal.empty(x)
     if name == "limited_memory":
-        least = 1 if size > _CACHED else 8
+        least = 1 if size > _CACHED else 32 if faces else 8  # enough to span a sparse answer
         pairs = 10 if work is None else int(min(max(work / 32, least), 64))
         return LimitedMemory.empty(x, memory or pairs)
     if size > DENSE_LIMIT:

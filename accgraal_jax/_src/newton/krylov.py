@@ -4,12 +4,14 @@ Unlike conjugate gradients it stays bounded when the right side has a part that 
 and that part is what it leaves over.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.control import follow
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.vectors import Vector, add_scaled, ratio
 
@@ -23,6 +25,14 @@ class Solved(NamedTuple):
     flat: Array  # whether it stopped because K has no curvature along what is left
     finished: Array  # whether it stopped for that or because little was left
     products: Array
+
+
+class Task(NamedTuple):
+    """Solve Kx = b from `start` = Mb, until every entry of weights·M(b - Kx) is within ±1."""
+
+    start: Vector
+    weights: Vector
+    budget: Array  # of products
 
 
 class _Iterate(NamedTuple):
@@ -39,10 +49,8 @@ class _Iterate(NamedTuple):
     products: Array
 
 
-def solve(
-    K: Operator, M: Operator, start: Vector, weights: Vector, flat_curvature: float, budget: Array
-) -> Solved:
-    """Solve Kx = b from `start` = Mb, until every entry of weights·M(b - Kx) is within ±1."""
+def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved:
+    start, weights, budget = task
     size = vectors.largest(start)
     weights = vectors.scale(size, weights)
 
@@ -78,3 +86,25 @@ def solve(
         finished=end.flat | is_small(end.z),
         products=end.products,
     )
+
+
+Stage = Callable[[list[Solved], Any], tuple[Task, Any]]
+
+
+def solve_in_turn(
+    K: Operator, M: Operator, stages: Sequence[Stage], notes: Any, flat_curvature: float
+) -> tuple[list[Solved], Any]:
+    """Several solves with one copy of K in the program.
+
+    Each stage makes its task from the solves before it, and may change the notes.
+    """
+
+    def turn(number: Array, carry: tuple[list[Solved], Any]) -> tuple[list[Solved], Any]:
+        task, notes = lax.switch(number, stages, *carry)
+        new = solve(K, M, task, flat_curvature)
+        return [vectors.where(number == i, new, old) for i, old in enumerate(carry[0])], notes
+
+    task = stages[0]([], notes)[0]
+    vector, number = task.start, 0 * vectors.largest(task.start)
+    blank = Solved(vector, vector, vector, number, number, number > 0, number > 0, task.budget)
+    return lax.fori_loop(0, len(stages), turn, follow(([blank] * len(stages), notes), vector))

@@ -67,7 +67,7 @@ def _solve(
         accuracy = (eps**0.7 + vectors.ratio(rounding, size, 0.0)) * vectors.largest(start)
         weights = jax.tree.map(lambda u: 0 * u + vectors.ratio(1.0, accuracy, 0.0), u)
         budget = jnp.where(wanted, most, 0)
-        z = krylov.solve(K, M, start, weights, constants.flat_curvature(dtype), budget).solution
+        z = krylov.solve(K, M, krylov.Task(start, weights, budget), constants.flat_curvature(dtype)).solution
         solved = vectors.norm(vectors.sub(K(z), r)) <= eps**0.35 * size + 2 * rounding
         return vectors.scale(jnp.where(solved & right, 1, jnp.nan).astype(dtype), mul(u, free(z)))
 

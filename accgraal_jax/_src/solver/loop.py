@@ -40,7 +40,7 @@ class Run(NamedTuple):
     value: Array  # F then
     residual: Array  # and the safeguard's record
     opened: Array  # the step at which this round began
-    earliest: Array  # and up to which it does not end for a short step
+    earliest: Array  # and before which it may not end
     hessian_step: Array  # and at which the Hessian was last formed
     short: Array  # the relative length of a step that calls for the termination test
     extra_evals: Array  # beyond one a step
@@ -133,7 +133,7 @@ class Loop:
         def is_over(walk: Walk) -> Array:
             # Until x has moved, a new Hessian would be the old one.
             longest = jnp.where(walk.fall > 0, length, jnp.maximum(length, _SHORTEST_ROUND))
-            return opening | is_short(walk) | (walk.steps >= run.opened + longest)
+            return opening | is_short(walk) | (walk.steps >= jnp.maximum(run.opened + longest, run.earliest))
 
         last = self.max_steps
         if most_steps is not None:
@@ -196,7 +196,7 @@ class Loop:
         """Whether the test may pass. A fresh inverse Hessian knows better than the last step."""
         state, u = run.walk.state, curvature.scaling
         if not (self.refresher.feeds(state) and self.refresher.is_exact):
-            return short | (self._age(run) >= 4 * _SHORTEST_ROUND)
+            return short | (self._age(run) >= c.LONG_RUN)
         assert self.tol is not None
         unheld = state.replace(trust=state.trust.replace(radius=jnp.inf + state.trust.radius))
         step = vectors.sub(self.method.quasi_newton_query(unheld)[0], state.best.x)
@@ -215,7 +215,13 @@ class Loop:
         slack = jnp.where(status == Status.SUCCESS, jnp.finfo(slack.dtype).max, slack)
         state, outcome = self.method.consider(walk.state, found.end, found.xi, slack=slack)
         radius = jnp.maximum(state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0))
-        state = state.replace(trust=state.trust.replace(radius=radius))
+        # Before the run gives up, Accelerated GRAAL has a turn.
+        guard = state.safeguard
+        takes_over = ~guard.accelerated & ~fell & (2 * patience.idle >= c.PATIENCE)
+        guard = guard.replace(
+            accelerated=guard.accelerated | takes_over, idle=jnp.where(takes_over, 0, guard.idle)
+        )
+        state = state.replace(trust=state.trust.replace(radius=radius), safeguard=guard)
         return run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             earliest=walk.steps + found.products // 2,  # so that tests never take most of the time

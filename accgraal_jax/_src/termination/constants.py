@@ -20,26 +20,33 @@ MISS_ODDS = 1e-3  # of a weak direction: a random vector must shrink to this, or
 SOLVE_SHARE = 1 / 4  # of tol, that the linear solve may leave in the Newton step
 FLAT_ROUNDINGS = {32: 1, 64: 8}  # of curvature; a raw year beside an intercept has 2 in float32
 FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slope stands out
-NUDGE = 8  # roundings of x
+NUDGE = 8  # roundings of x, which is enough to show the noise along a flat direction
+NEARLY_FLAT = 0.03  # condition times eps; past it x is nudged further, as long sums round alike
 NOISE_MARGIN = 30  # one sample of the gradient's rounding can be this much too small
 HESSIAN_DRIFT = 0.1  # over the step; eˣ, x⁴ and a barrier all lose over half their curvature
-BUDGET = 500, 4  # products for one solve: so many, and so many more for each step taken
+BUDGET = 200, 2  # products for one solve: so many, and so many more for each step taken
 
 # Giving up
 
+LONG_RUN = 256  # steps, after which every round is tested: a Newton step may then do better
 PATIENCE = 40
 IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
 IDLE_IN_MOTION = 2  # and while it changes: 20 Newton steps lead out from beside any barrier
+AT_NOISE = {32: 0, 64: 10}  # tols of Newton step pass once rounding stops progress; not in float32,
+# where that would be 0.3%
 ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale
 
 # No minimiser
 
-COLLAPSE = 1e4  # roundings of the mean curvature since x₀; an entry with less may be in a tail
-ONE_SIDED = 100  # a direction recedes if f is this much steeper behind x than ahead
+COLLAPSE = 0.55  # the share of its digits that an entry's curvature has lost, if it is in a tail
+AHEAD = 3  # times the way travelled: there a tail has lost this many times the digits of its slope
+ONE_SIDED = 10  # a direction recedes if its slope behind x is this much more than noise
 TAIL_DEPTH = 0.85  # the share of the digits by which the slope falls before its decay is judged
 TAIL_SPAN = 0.05  # the share of the way over which it is judged
 TAIL_DECAY = 0.2  # the share of its fall, in the logarithm, that a tail may make there
 BISECTIONS = 16  # on a logarithmic scale, these place that span to 0.1%
+ALL_FLAT = 1e4  # a run has gone along a flat direction if the rest is this much less, squared
+HIDDEN = 100  # roundings of x, in the gradient, can hide a slope
 STRAIGHT = 0.75  # f is linear if it fell by this share of what its first slope said; x² gives ½
 
 

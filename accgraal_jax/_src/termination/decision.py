@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from accgraal_jax._src import vectors
 from accgraal_jax._src.method.segment import Point
@@ -62,20 +62,25 @@ def decide(
     stalled = patience.idle >= c.PATIENCE
     # A Hessian that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
     converged = (found.error <= tol) & (found.steady | stalled)
+    at_noise = ~progress & found.steady
+    converged |= at_noise & (found.step < c.AT_NOISE[jnp.finfo(tol.dtype).bits] * tol)
     converged |= stalled & _is_zero(point, found, start.x, D)
 
-    def recedes(travel: Array, flat_part: Array, D: Array, g0: Array) -> Array:
-        collapsed = D * abs(travel) <= jnp.where(stalled, c.COLLAPSE * eps, 0) * abs(g0)
-        return jnp.where(collapsed, travel, flat_part)
+    def with_collapsed(travel: Array, flat_part: Array, D: Array, g0: Array) -> Array:
+        """The Jacobi scaling hides a tail in which whole entries have lost their curvature."""
+        return jnp.where(D * abs(travel) <= eps**c.COLLAPSE * abs(g0), travel, flat_part)
 
-    v = jax.tree.map(recedes, travel, found.flat_part, D, start.grad)
-    doubtful = jnp.where(converged, found.flat, stalled)
-    in_tail, evaluations = recession.is_in_a_tail(problem, point, origin, v, u, doubtful)
-    unbounded = doubtful & recession.is_unbounded(start, point, found.flat_part, D)
+    doubtful = jnp.where(converged, found.flat, ~fell | (patience.age >= c.LONG_RUN))
+    mixed = jax.tree.map(with_collapsed, travel, found.flat_part, D, start.grad)
+    rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, found.flat_part, mixed)
+    in_tail, evaluations = lax.map(
+        lambda v: recession.is_in_a_tail(problem, point, origin, v, D, doubtful), rays
+    )
+    unbounded = (stalled | converged & found.flat) & recession.is_unbounded(start, point, found.flat_part, D)
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
-    status = jnp.where(in_tail | unbounded, Status.NO_MINIMISER, status)
-    return Decision(status.astype(jnp.int32), found, patience, evaluations + 1)
+    status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
+    return Decision(status.astype(jnp.int32), found, patience, jnp.sum(evaluations, dtype=jnp.int32) + 1)
 
 
 def _is_zero(point: Point, found: Estimate, x0: Vector, D: Vector) -> Array:

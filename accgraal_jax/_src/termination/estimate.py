@@ -2,9 +2,11 @@
 
 A run sees only the directions that it has moved in. So the Newton system is first solved for a
 random vector, which cannot be done without meeting every weak direction. That says how exactly
-the Newton step must be solved for, and what is left of the vector is flat.
+Newton steps must be solved for, and what is left of the vector is flat. The Newton step is then
+taken, and the next one is the error.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -12,19 +14,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.method.penalty import Coupled, Separable
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.metric import Metric
 from accgraal_jax._src.newton import krylov, system
+from accgraal_jax._src.newton.krylov import Solved, Task
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.vectors import Vector, divide, largest, mul, ratio
+from accgraal_jax._src.vectors import Scalar, Vector, divide, largest, mul, ratio
 
 
 class Estimate(NamedTuple):
     end: Point  # of the Newton step
     xi: Vector | None  # in ∂h there, if h is coupled
     error: Array  # of `end`, relative to `error_scale`; infinite while a flat direction slopes
+    step: Array  # the relative length of the Newton step, or infinite like `error`
     flat: Array  # whether some direction has no curvature, to rounding
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
     noise: Array  # the norm of the scaled gradient's rounding
@@ -32,7 +37,17 @@ class Estimate(NamedTuple):
     products: Array
 
 
-def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array) -> Vector:
+class _Landing(NamedTuple):
+    """What is seen at the end of the Newton step."""
+
+    end: Point
+    xi: Vector | None
+    offset: Vector  # of the next step
+    surprise: Vector  # the change of the gradient that the Hessian does not explain
+    steady: Array
+
+
+def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, condition: Scalar = 1.0) -> Vector:
     """What `tol` is relative to: an entry's own size, plus that of x in the entry's unit.
 
     The floor from the start lets a minimiser at zero be reached.
@@ -40,7 +55,7 @@ def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array) -> Vector:
     size = jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, x0)
     span, scaled_span = largest(size), largest(divide(size, u))
     tiny = jnp.finfo(span.dtype).tiny ** 0.75
-    least = jnp.clip(c.BORROWED_ROUNDINGS * c.eps(span.dtype) / tol, c.LEAST_BORROWED, 1)
+    least = jnp.clip(c.BORROWED_ROUNDINGS * c.eps(span.dtype) * condition / tol, c.LEAST_BORROWED, 1)
 
     def scale(size: Array, u: Array) -> Array:
         whole = jnp.minimum(span, u * scaled_span)
@@ -65,81 +80,116 @@ def estimate(
     M = here.preconditioner(metric)
     weights = divide(here.scaling, error_scale(point.x, problem.x0, u, tol))
 
-    def relative(z: Vector) -> Array:
-        return largest(mul(weights, z))
+    budget = c.BUDGET[0] + c.BUDGET[1] * age
+    random = here.free(vectors.random_signs(u, 16 * age))
+    chord, amplified = _each(M, here.rhs, random)
 
-    # One loop does three solves, so that the program holds one copy of the Hessian product.
-    def solve(last: tuple[Array, Array], task: tuple[Array, Vector]) -> tuple[tuple, krylov.Solved]:
-        (gain, flat), (number, start) = last, task
-        accuracy = jnp.maximum(jnp.where(flat, c.FLAT_ACCURACY, c.SOLVE_SHARE * tol), eps)
-        factor = jnp.where(number == 1, gain / accuracy, 1 / c.MISS_ODDS)
-        even = vectors.size(start) ** 0.5
-        wanted = jax.tree.map(lambda w: factor * jnp.where(number == 0, even, w), weights)
-        budget = jnp.where((number < 2) | flat, c.BUDGET[0] + c.BUDGET[1] * age, 0)
-        solved = krylov.solve(here.K, M, start, wanted, flat_curvature, budget)
-        return vectors.where(number == 0, (solved.gain, solved.flat), last), solved
+    def condition(probe: Solved) -> Array:
+        return probe.gain * largest(amplified)
 
-    random, chord = here.free(vectors.random_signs(u, 16 * age)), M(here.rhs)
-    starts = random, chord, here.free(divide(travel, here.scaling))
-    tasks = jnp.arange(3), jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
-    zero = jnp.zeros_like(largest(chord))
-    solves = lax.scan(solve, (zero, zero > 0), tasks)[1]
-    probe, newton, receding = (jax.tree.map(lambda a, i=i: a[i], solves) for i in range(3))
+    def newton_task(start: Vector, probe: Solved, accuracy: Array) -> Task:
+        return Task(start, vectors.scale(probe.gain / jnp.maximum(accuracy, eps), weights), budget)
 
-    # Where f is flat, x is also nudged, so that the gradient there is sure to round afresh.
-    nudge = jax.tree.map(lambda r, x, u: c.NUDGE * eps * r * x / u, random, point.x, here.scaling)
-    end_x, xi = here.land(vectors.add_scaled(newton.solution, probe.flat.astype(tol.dtype), nudge))
-    end, end_H = problem.expand(end_x)
-    there = system.at(end, end_H, problem.penalty, u)
+    def shrink_random(_: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
+        even = jax.tree.map(lambda w: 0 * w + vectors.size(u) ** 0.5 / c.MISS_ODDS, weights)
+        return Task(random, even, budget), landing
 
-    # K should act as it did on the weak directions, which fill the probe, and on the step.
-    share = ratio(2.0, largest(chord), 0.0)
-    trial = vectors.add_scaled(probe.solution, share, newton.solution)
-    moved = divide(vectors.sub(end_x, point.x), here.scaling)
-    K_trial, K_moved = _each(there.K, trial, moved)
-    change = vectors.sub(K_trial, vectors.add_scaled(probe.image, share, newton.image))
-    drift, next_chord = _each(M, change, here.free(there.rhs))
-    surprise = vectors.sub(vectors.sub(here.rhs, there.rhs), K_moved)
+    def first_step(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
+        accuracy = jnp.where(done[0].flat, c.FLAT_ACCURACY, c.SOLVE_SHARE * tol)
+        return newton_task(chord, done[0], accuracy), landing
 
-    # What either solve leaves over is flat. The Newton step's points along the slope, if any.
-    left = vectors.sub(here.rhs, newton.image)
-    along = vectors.scale(ratio(1.0, largest(newton.left), 0.0), newton.left)
-    along = vectors.where(newton.flat, along, probe.left)
+    def second_step(done: list[Solved], _: _Landing) -> tuple[Task, _Landing]:
+        probe, first = done[:2]
+        # Where rounding matters, x is also nudged, so that the gradient is sure to round afresh.
+        nudge = jnp.where(eps * condition(probe) > c.NEARLY_FLAT, c.SOLVE_SHARE * tol, 0)
+        nudge = jnp.where(probe.flat, c.NUDGE * eps, nudge)
+        z = vectors.add_scaled(first.solution, nudge, mul(random, divide(point.x, here.scaling)))
+        end_x, xi = here.land(z)
+        end, end_H = problem.expand(end_x)
+        there = system.at(end, end_H, problem.penalty, u)
 
-    def terms(y: Array, Ky: Array, n: Array, r: Array, next_r: Array, e: Array) -> tuple[Array, ...]:
-        return y * y, y * Ky, y * next_r, n * r, n * e, abs(r), abs(e)
+        # K should act as it did on the weak directions, which fill the probe, and on the step.
+        share = ratio(2.0, largest(chord), 0.0)
+        trial = vectors.add_scaled(probe.solution, share, first.solution)
+        K_trial, K_moved = _each(there.K, trial, divide(vectors.sub(end_x, point.x), here.scaling))
+        change = vectors.sub(K_trial, vectors.add_scaled(probe.image, share, first.image))
+        drift, next_chord = _each(M, change, here.free(there.rhs))
+        steady = largest(drift) <= c.HESSIAN_DRIFT
+        if isinstance(problem.penalty, Separable):
+            steady &= _stays_held(here.held, problem.penalty, end, here.free(there.rhs), u)
+        surprise = vectors.sub(vectors.sub(here.rhs, there.rhs), K_moved)
+        landing = _Landing(end, xi, there.offset, surprise, steady)
+        task = newton_task(next_chord, probe, c.SOLVE_SHARE * tol)
+        return task._replace(budget=budget * (probe.finished & first.finished)), landing
 
-    yy, yKy, next_pull, slope, slope_noise, left_size, noise = vectors.sums(
-        terms, probe.solution, probe.image, along, left, there.rhs, surprise
-    )
-    condition = ratio(yy, yKy, 0.0)
-    step = relative(vectors.add_scaled(here.offset, 1.0, here.free(newton.solution)))
-    step += jnp.where(newton.flat, 0, probe.gain * relative(newton.left))
-    # The next step bounds the error too, unless rounding could have made it short by luck.
-    next_step = probe.gain * relative(next_chord) + relative(there.offset)
-    weakest = ratio(abs(next_pull), yKy, 0.0) * relative(probe.solution)
-    error = jnp.maximum(jnp.minimum(step, next_step + eps * condition), weakest)
+    def shrink_travel(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
+        start, wanted = here.free(divide(travel, here.scaling)), done[0].flat
+        return Task(start, vectors.scale(1 / c.MISS_ODDS, weights), budget * wanted), landing
 
-    # A slope along a flat direction must be noise, or an effect of the direction's inaccuracy.
-    rounding = c.NOISE_MARGIN * jnp.where(step <= tol, abs(slope_noise), 0)
-    tilt = jnp.where(newton.flat, 0, jnp.sqrt(condition * probe.curvature)) / vectors.size(u) ** 0.5
-    excuse = rounding + jnp.minimum(tilt, 1 / c.NOISE_MARGIN) * left_size
-    sloping = (probe.flat | newton.flat) & (abs(slope) > excuse)
-    known = probe.finished & newton.finished & ~sloping & jnp.isfinite(end.value + error)
+    xi = point.grad if isinstance(problem.penalty, Coupled) else None
+    stages = shrink_random, first_step, second_step, shrink_travel
+    blank = _Landing(point, xi, point.x, point.x, jnp.zeros((), bool))
+    solves, landing = krylov.solve_in_turn(here.K, M, stages, blank, flat_curvature)
+    probe, first, second, receding = solves
+
+    scale = error_scale(point.x, problem.x0, u, tol, condition(probe))
+
+    def length(step: Solved, offset: Vector) -> Array:
+        unsolved = jnp.where(step.flat, 0, probe.gain)
+        moved = vectors.add_scaled(offset, 1.0, here.free(step.solution))
+        entries = jax.tree.map(lambda d, z: abs(d) + unsolved * abs(z), moved, step.left)
+        return largest(divide(mul(here.scaling, entries), scale))
+
+    # Where rounding could have made the second step short by luck, the first must be short too.
+    step = length(first, here.offset)
+    error = jnp.maximum(length(second, landing.offset), jnp.minimum(step, eps * condition(probe)))
+    sloping, noise = _is_sloping(here.rhs, probe, first, landing.surprise, step <= tol)
+    finished = probe.finished & first.finished & second.finished
+    known = finished & ~sloping & jnp.isfinite(landing.end.value + error)
     flat_part = mul(here.scaling, receding.left)
     return Estimate(
-        end=end,
-        xi=xi,
+        end=landing.end,
+        xi=landing.xi,
         error=jnp.where(known, error, jnp.inf),
+        step=jnp.where(known, step, jnp.inf),
         flat=probe.flat,
-        steady=largest(drift) <= c.HESSIAN_DRIFT,
+        steady=landing.steady,
         noise=noise,
         flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),
-        products=jnp.sum(solves.products, dtype=jnp.int32) + 2,
+        products=sum(solve.products for solve in solves) + 2,
     )
+
+
+def _stays_held(held: Vector, penalty: Separable, end: Point, residual: Vector, u: Vector) -> Array:
+    """Whether what is left to do in the free entries is too little to release a held one."""
+    rounding = c.NOISE_MARGIN * c.eps(end.value.dtype) * largest(divide(end.x, u))
+    least = largest(residual) - rounding
+    slack = mul(u, penalty.multipliers(end.x, end.grad))
+    return largest(jax.tree.map(lambda h, s: jnp.where(h & (s < least), 1.0, 0 * least), held, slack)) == 0
+
+
+def _is_sloping(
+    rhs: Vector, probe: Solved, step: Solved, surprise: Vector, short: Array
+) -> tuple[Array, Array]:
+    """Whether a flat direction has a slope that is real, and the size of the gradient's noise.
+
+    Only over a `short` step is the surprise noise. A direction that is not quite flat also picks
+    up some of the slope in the others.
+    """
+    # What either solve leaves over is flat. The Newton step's points along the slope, if any.
+    along = vectors.scale(ratio(1.0, largest(step.left), 0.0), step.left)
+    along = vectors.where(step.flat, along, probe.left)
+    slope, slope_noise, left, noise, yy, yKy = vectors.sums(
+        lambda n, r, e, y, Ky: (n * r, n * e, abs(r), abs(e), y * y, y * Ky),
+        *(along, vectors.sub(rhs, step.image), surprise, probe.solution, probe.image),
+    )
+    tilt = jnp.sqrt(ratio(yy, yKy, 0.0) * probe.curvature / vectors.size(rhs))
+    excuse = jnp.where(step.flat, 0, jnp.minimum(tilt, 1 / c.NOISE_MARGIN)) * left
+    excuse += jnp.where(short, c.NOISE_MARGIN * abs(slope_noise), 0)
+    return (probe.flat | step.flat) & (abs(slope) > excuse), noise
 
 
 def _each(operator: Operator, *inputs: Vector) -> list[Vector]:
     """The operator on several vectors, with one copy of it in the program."""
     outputs = lax.map(operator, jax.tree.map(lambda *leaves: jnp.stack(leaves), *inputs))
-    return [jax.tree.map(lambda a, i=i: a[i], outputs) for i in range(len(inputs))]
+    return [jax.tree.map(itemgetter(i), outputs) for i in range(len(inputs))]

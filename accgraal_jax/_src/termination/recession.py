@@ -18,60 +18,57 @@ from accgraal_jax._src.vectors import Vector
 
 
 def is_in_a_tail(
-    problem: Problem, point: Point, origin: Vector, v: Vector, u: Vector, wanted: Array
+    problem: Problem, point: Point, origin: Vector, v: Vector, D: Vector, wanted: Array
 ) -> tuple[Array, Array]:
     """Look along the ray x + tv, from about `origin`. Also returns the evaluations made."""
     penalty, eps = problem.penalty, c.eps(point.value.dtype)
     if isinstance(penalty, Separable):  # a minimiser lies before a bound, or before L1 takes over
         v = jax.tree.map(_unless_blocked, v, penalty.l1, penalty.lower, penalty.upper)
     elif penalty is not None:
-        far = vectors.add_scaled(point.x, c.ONE_SIDED, v)
+        far = vectors.add_scaled(point.x, c.ONE_SIDED**2, v)
         stays = vectors.norm1(vectors.sub(penalty.project(far), far)) <= vectors.norm1(v)
         rise = penalty.value(penalty.project(far)) - penalty.value(point.x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(point.x))
     base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(point.x, origin), v))
-    vv, xx = vectors.sums(lambda v, x, u: ((v / u) ** 2, (x / u) ** 2), v, point.x, u)
+    vv, xx = vectors.sums(lambda v, x, D: (D * v * v, D * x * x), v, point.x, D)
+    moves = vectors.largest(v) > 0
     rounding = c.flat_curvature(vv.dtype, problem.has_hessian) * (vv + jnp.sqrt(vv) * jnp.sqrt(xx))
 
     def descent(t: Array) -> Array:
-        """How much faster than at x f falls, at base + tv."""
         x = vectors.add_scaled(base, t, v)
-        grad = problem.evaluate(x if penalty is None else penalty.project(x)).grad
-        return vectors.dot(v, vectors.sub(point.grad, grad))
+        return -vectors.dot(v, problem.evaluate(x if penalty is None else penalty.project(x)).grad)
 
-    def level(behind: Array, ahead: Array) -> Array:
-        return jnp.maximum(behind * eps**c.TAIL_DEPTH, 3 * jnp.maximum(abs(ahead), rounding))
+    def level(behind: Array) -> Array:
+        return jnp.maximum(behind * eps**c.TAIL_DEPTH, c.NOISE_MARGIN * rounding)
 
-    def recedes(behind: Array, ahead: Array) -> Array:
-        one_sided = behind > c.ONE_SIDED * jnp.maximum(abs(ahead), rounding)
-        return one_sided & (-ahead <= c.NOISE_MARGIN * (rounding + eps * behind))
-
-    # In turn: the descent behind and ahead, bisection for where it is down to `level`, and the
+    # In turn: the descent ahead and behind, bisection for where it is down to `level`, and the
     # descent a little before that.
     last = 2 + c.BISECTIONS
 
     def look(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, behind, ahead, low, high, _ = carry
+        count, ahead, behind, low, high, _ = carry
         middle = jnp.where(count == last, (1 - c.TAIL_SPAN) * low, jnp.sqrt(low) * jnp.sqrt(high))
-        found = descent(jnp.where(count < 2, 2 * count.astype(low.dtype), middle))
-        steep = found >= level(behind, ahead)
+        found = descent(jnp.where(count == 0, c.AHEAD, jnp.where(count == 1, 0, middle)))
+        steep = found >= level(behind)
         return (
             count + 1,
-            jnp.where(count == 0, found, behind),
-            jnp.where(count == 1, found, ahead),
+            jnp.where(count == 0, found, ahead),
+            jnp.where(count == 1, found, behind),
             jnp.where((count >= 2) & steep, middle, low),
             jnp.where((count >= 2) & ~steep, middle, high),
             found,
         )
 
     def going(carry: tuple[Array, ...]) -> Array:
-        count, behind, ahead = carry[:3]
-        return wanted & (vv > 0) & (count <= last) & ((count == 0) | recedes(behind, ahead))
+        count, ahead, behind = carry[:3]
+        faded = ahead <= c.NOISE_MARGIN * rounding + eps**c.AHEAD * behind
+        recedes = (count < 2) | (faded & (behind > c.ONE_SIDED * level(0 * behind)))
+        return wanted & moves & (count <= last) & (ahead >= -c.NOISE_MARGIN * rounding) & recedes
 
     zero = jnp.zeros_like(vv)
-    start: tuple[Array, ...] = zero.astype(jnp.int32), zero, zero, zero + 1e-30, zero + 1, zero
-    count, behind, ahead, _, _, before = lax.while_loop(going, look, start)
-    edge = level(behind, ahead)
+    start: tuple[Array, ...] = zero.astype(jnp.int32), zero, zero, zero + 1e-30, zero + c.AHEAD, zero
+    count, _, behind, _, _, before = lax.while_loop(going, look, start)
+    edge = level(behind)
     return (count > last) & (before / edge <= (behind / edge) ** c.TAIL_DECAY), count
 
 
@@ -88,4 +85,4 @@ def is_unbounded(start: Point, end: Point, flat_part: Vector, D: Vector) -> Arra
     promised, travel, curved = vectors.sums(terms, start.x, start.grad, end.x, flat_part, D)
     fall, eps = start.value - end.value, c.eps(travel.dtype)
     straight = (fall >= c.STRAIGHT * promised) & (fall > c.NOISE_MARGIN * eps * abs(start.value))
-    return straight & (c.ONE_SIDED**2 * curved < travel) & (fall < c.ONE_SIDED * eps * travel)
+    return straight & (c.ALL_FLAT * curved < travel) & (fall < c.HIDDEN * eps * travel)
