@@ -109,7 +109,10 @@ def _current(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"This state is in format {version}. Upgrade accgraal_jax to open it.")
     if kind is Solution and "error" not in fields:
         value = fields["value"]
-        return fields | {"error": jnp.full_like(value, jnp.inf), "unique": jnp.ones_like(value, bool)}
+        return fields | {
+            "error": jnp.full_like(value, jnp.inf),
+            "unique": jnp.ones_like(value, bool),
+        }
     if kind is History and "kind" not in fields:
         return fields | {"kind": jnp.zeros_like(fields["restart"], jnp.int8)}
     return fields
@@ -127,7 +130,9 @@ def from_flax(target: Any, fields: dict[str, Any]) -> Any:
     def restore(target: Any, fields: Any) -> Any:
         if not isinstance(target, _Format1):
             return serialization.from_state_dict(target, fields)
-        return _Format1(**{name: restore(part, fields[name]) for name, part in vars(target).items()})
+        return _Format1(
+            **{name: restore(part, fields[name]) for name, part in vars(target).items()}
+        )
 
     if isinstance(target, SolverState | TransformState) and "version" not in fields:
         return migrate(restore(format_1(target), fields))

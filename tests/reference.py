@@ -28,18 +28,21 @@ def paper_queries(oracle, x0, eta, steps, theta=3.0, gamma=0.1):
         yield tilde
 
 
-def one_call_queries(oracle, x0, eta, steps, gamma=0.3):
-    q = 1 + gamma
-    p = q / (2 * np.sqrt(4 + q**2))
-    theta = q * (0.5 + p)
-    kappa = 1 / (1 + 2 * p + theta**2 / (2 * p))
-    bar, x, H = x0, x0 - eta * oracle(x0)[1], eta
+def one_call_queries(oracle, x0, eta, steps, gamma=0.7, prox=lambda v, _: v, h=lambda _: 0):
+    x, bar, H = x0, x0, 0.0
     for _ in range(steps):
-        a = q * eta
+        (f_bar, g_bar), a = oracle(bar), (1 + gamma) * eta
         alpha = a / (H + a)
-        tilde = alpha * (x - theta * eta * oracle(bar)[1]) + (1 - alpha) * bar
+        tau = alpha * eta
+        v = bar + alpha * (x - bar) - tau * g_bar
+        tilde = np.asarray(prox(v, tau))
         yield tilde
-        eta = min(a, kappa * H * curvature(oracle, bar, tilde) / a)
-        x, H = x - eta * oracle(tilde)[1], H + eta
-        if oracle(tilde)[0] <= oracle(bar)[0]:
-            bar = tilde
+        (f, g), xi = oracle(tilde), (v - tilde) / tau
+        G, B = g + xi, f_bar - f - g @ (bar - tilde)
+        w = np.clip(2 * (eta * (g_bar + xi) @ G + H * B / a) / (G @ G), 0, a)
+        begun = H + w >= eta / 2
+        wanted = 0.75 * max(H, a) * curvature(oracle, bar, tilde) / a
+        eta = np.clip(wanted, eta / 10, min(a, max(w, eta / 2)))
+        if begun:
+            x, H = x - w * G, H + w
+            bar = tilde if f + h(tilde) <= f_bar + h(bar) else bar

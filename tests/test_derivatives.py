@@ -8,7 +8,7 @@ import pytest
 
 import accgraal_jax as ag
 from examples.benchmarks import objectives
-from tests.common import bowl, regression
+from tests.common import CENTRE, STIFFNESS, bowl, regression, train
 
 
 @pytest.mark.parametrize("size", [4, 300])
@@ -106,3 +106,88 @@ def test_the_value_on_a_simplex_follows_the_envelope_theorem(dtype):
     with jax.enable_x64(dtype == "float64"):
         found, expected = jax.grad(value, has_aux=True)(2.0)
     np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+def test_failed_lanes_can_be_masked_whatever_they_hold():
+    def total(scale, mask):
+        solve = lambda c: ag.minimize(lambda x: scale * (c * x**2 + x + 1) + x, 0.0)
+        sols = jax.vmap(solve)(jnp.array([1.0, -1.0, np.nan]))
+        return jnp.sum(jnp.where(sols.success | ~mask, sols.value + sols.x, 0))
+
+    derivative = jax.jit(jax.grad(total))
+    assert derivative(1.0, True) == pytest.approx(1.5) and np.isnan(derivative(1.0, False))
+
+
+def test_a_lassos_derivative_after_gtol_is_that_of_its_answer():
+    X, y = regression(40, 100)
+    solve = lambda a, **stop: (
+        ag.minimize(objectives.least_squares, np.zeros(100), (X, y), prox=ag.prox.l1(a), **stop).x
+    )
+    exact, rough = solve(0.3), jax.jacfwd(lambda a: solve(a, gtol=0.5))(0.3)
+    free, expected = X[:, exact != 0], np.zeros(100)
+    expected[exact != 0] = -np.linalg.solve(free.T @ free / 40, np.sign(exact[exact != 0]))
+    np.testing.assert_allclose(rough, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [5, 500])
+def test_a_projection_with_a_wrong_jacobian_is_solved_but_gives_nan(size):
+    def project(v):
+        def halve(_, ends):
+            middle = (ends[0] + ends[1]) / 2
+            over = jnp.maximum(v - middle, 0).sum() > 1
+            return jnp.where(over, middle, ends[0]), jnp.where(over, ends[1], middle)
+
+        ends = jax.lax.stop_gradient((v.min() - 1, v.max()))
+        return jnp.maximum(v - jax.lax.fori_loop(0, 70, halve, ends)[0], 0)
+
+    target = 1 + np.random.default_rng(0).random(size) / size
+
+    def solve(a):
+        sol = ag.minimize(lambda w: jnp.sum((w - a * target) ** 2), np.zeros(size), prox=project)
+        return sol.x[1], sol
+
+    slope, sol = jax.grad(solve, has_aux=True)(0.8)
+    assert sol.success and np.isnan(slope)
+    np.testing.assert_allclose(sol.x, project(0.8 * target), atol=1e-8)
+
+
+def after_updates(options, penalty, steps):
+    fun = lambda x: bowl(x) + jnp.sum(jnp.logaddexp(x, 0)) + penalty * x @ x / 2
+    params, state, _ = train(ag.accgraal(**options), fun, jnp.ones(4), steps)
+    return jnp.stack([params.sum(), ag.best_params(state).sum()])
+
+
+UNROLLED = [{}, dict(variant="paper"), dict(prox=ag.prox.l1(2.0)), dict(metric="limited_memory")]
+
+
+@pytest.mark.parametrize("options", UNROLLED)
+def test_unrolled_updates_match_finite_differences(options):
+    run = jax.jit(lambda penalty: after_updates(options, penalty, 7))
+    differences = (run(1 + 1e-6) - run(1 - 1e-6)) / 2e-6
+    np.testing.assert_allclose(jax.jacrev(run)(1.0), differences, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", UNROLLED)
+@pytest.mark.parametrize("x64", [True, False])
+def test_unrolled_updates_past_convergence_give_the_implicit_derivative(options, x64):
+    with jax.enable_x64(x64):
+        found = jax.jacrev(after_updates, 1)(options, 1.0, 6000 if "variant" in options else 1000)
+    fun = lambda x, p: bowl(x) + jnp.sum(jnp.logaddexp(x, 0)) + p * x @ x / 2
+    solve = lambda p: ag.minimize(fun, np.ones(4), (p,), prox=options.get("prox")).x.sum()
+    np.testing.assert_allclose(found, jax.grad(solve)(1.0), rtol=1e-4 if x64 else 2e-2)
+
+
+@pytest.mark.parametrize("variant", ["one_call", "paper"])
+def test_a_python_loop_without_values_is_differentiable_and_makes_no_nan(variant):
+    def after_steps(penalty):
+        opt, w = ag.accgraal(variant=variant), jnp.zeros(4)
+        fun, state = lambda w: bowl(w) + penalty * w @ w / 2, opt.init(w)
+        for _ in range(4):
+            grads = STIFFNESS * (w - CENTRE) + penalty * w
+            updates, state = opt.update(grads, state, w, value_fn=fun)
+            w += updates
+        return w.sum()
+
+    with jax.debug_nans(True):
+        slope = (after_steps(1 + 1e-6) - after_steps(1 - 1e-6)) / 2e-6
+    assert jax.grad(after_steps)(1.0) == pytest.approx(slope, rel=1e-5)

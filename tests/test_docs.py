@@ -42,7 +42,7 @@ def test_blocks_run_in_order(page):
 
 @pytest.mark.parametrize("module", ["transform", "solver.minimize", "solver.sweep"])
 def test_docstrings(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"accgraal_jax.{module}"))
+    failed, attempted = doctest.testmod(importlib.import_module(f"accgraal_jax._src.{module}"))
     assert attempted and not failed
 
 

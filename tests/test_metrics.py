@@ -1,14 +1,15 @@
 """The metrics and the vector arithmetic against textbook formulas."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
 
 import accgraal_jax as ag
-from accgraal_jax import vectors
-from accgraal_jax.metrics import Dense, LimitedMemory
-from accgraal_jax.metrics.diagonal import Secant
+from accgraal_jax._src import vectors
+from accgraal_jax._src.metric import Dense, LimitedMemory
+from accgraal_jax._src.metric.diagonal import Secant
 from tests.common import train
 
 YES, NO = jnp.asarray(True), jnp.asarray(False)
@@ -67,8 +68,17 @@ def test_metrics_in_the_transformation_undo_raw_scales(metric):
     np.testing.assert_allclose(vectors.ravel(ag.best_params(state)), [2, 1, 1, 1], atol=1e-5)
 
 
+def test_restriction_inverts_the_block_of_the_free_entries():
+    root, held = np.random.default_rng(0).normal(size=(6, 9)), np.arange(6) % 3 == 0
+    H = root @ root.T
+    M = Dense(diagonal=jnp.ones(6), matrix=jnp.linalg.inv(H)).restrict(jnp.asarray(held)).matrix
+    np.testing.assert_allclose(M[~held][:, ~held], np.linalg.inv(H[~held][:, ~held]))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize("size", [5, 4099, 3_000_000])
-def test_sums_keep_their_digits_in_float32(size):
+def test_sums_keep_their_digits_in_float32(size, devices, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: devices)
     x = np.random.default_rng(0).random(size).astype(np.float32)
     totals = vectors.sums(lambda x: (x, x * x), [jnp.asarray(x), jnp.zeros((0, 2), "float32")])
     np.testing.assert_allclose(totals, [x.sum(dtype=float), (x**2).sum(dtype=float)], rtol=2e-6)

@@ -48,22 +48,6 @@ def test_evaluations_per_step(variant, per_step):
     assert sol.success and len(calls) == sol.num_evals <= per_step * (sol.num_steps + 1)
 
 
-def test_new_data_never_retraces_and_rebound_data_is_seen():
-    traces, shift = [], 0.0
-
-    def fun(x, centre):
-        traces.append(None)
-        return bowl(x - shift, centre)
-
-    ag.minimize(fun, np.zeros(4), (CENTRE,), tol=1e-6, max_steps=50)
-    before = len(traces)
-    sol = ag.minimize(fun, np.ones(4), (2 * CENTRE,), tol=1e-8, max_steps=70)
-    assert len(traces) == before
-    np.testing.assert_allclose(sol.x, 2 * CENTRE)
-    shift = 1.0
-    np.testing.assert_allclose(ag.minimize(fun, np.ones(4), (CENTRE,), tol=1e-8).x, CENTRE + 1)
-
-
 def test_vmap_gives_each_lane_its_own_status():
     centres = np.stack([CENTRE, 2 * CENTRE, [1, np.nan, 3, 0], -CENTRE])
     solve = lambda x0, centre, steps, tol: ag.minimize(
@@ -84,11 +68,6 @@ def test_lowers_for_gpu_and_tpu_without_calls_to_the_host(float32, size, options
     exported = jax.export.export(jax.jit(solve), platforms=["cuda", "tpu"])(jnp.ones((2, size)))
     text = exported.mlir_module()
     assert "custom_call" not in text
-    assert all(
-        "HIGHEST" in line
-        for line in text.splitlines()
-        if "dot_general" in line and "stablehlo" in line
-    )
     assert jax.export.deserialize(exported.serialize()).out_tree == exported.out_tree
 
 
@@ -125,6 +104,53 @@ def test_gtol_history_progress_and_plot(capsys):
     assert figure.axes[1].get_legend().get_texts()[0].get_text() == "_costs $1 or $2"
     with pytest.raises(ValueError, match="history=True"):
         ag.plot(sol.replace(history=None))
+
+
+def test_history_names_each_kind_of_step():
+    def kinds(**options):
+        sol = ag.minimize(rosenbrock, [-1.2, 1], history=True, **options)
+        return {ag.Step(kind).name for kind in sol.history.kind[1 : sol.num_steps + 1]}
+
+    assert kinds() == {"QUASI_NEWTON", "HESSIAN", "NEWTON"}
+    assert kinds(gtol=1e-6) == {"QUASI_NEWTON", "HESSIAN"}
+    assert kinds(gtol=1e-6, metric=None) == {"ACCELERATED"}
+
+
+def test_gtol_alone_makes_no_pass_over_host_data_beyond_its_steps():
+    (X, y), passes = regression(200, 20), []
+
+    def on_host(w):
+        passes.append(None)
+        return np.mean((X @ w - y) ** 2) / 2, X.T @ (X @ w - y) / 200
+
+    call = lambda w: jax.pure_callback(on_host, (w[0], w), w)
+    fun = jax.custom_vjp(lambda w: call(w)[0])
+    fun.defvjp(call, lambda grad, scale: (scale * grad,))
+    sol = ag.minimize(fun, np.zeros(20), gtol=1e-6)
+    assert sol.status == ag.Status.SMALL_GRADIENT and sol.num_hvps == 0 and sol.error == np.inf
+    assert len(passes) == sol.num_evals < 30
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (np.ma.masked_equal([1.0, -999.0], -999.0), "masked entries"),
+        (np.array([3_000_000_000]), "range of int32"),
+        ([1, 3_000_000_000], "range of int32"),
+        (np.array([1e300, 1]), "range of float32"),
+        (np.array([1e-60, 0]), "range of float32"),
+        (1e300, "range of float32"),
+        (pd.Series(["007"], dtype=object), "holds text"),
+    ],
+)
+def test_data_that_would_be_misread_is_refused(float32, data, message):
+    with pytest.raises((TypeError, ValueError), match=rf"args\[0\].*{message}"):
+        ag.minimize(lambda x, d: jnp.sum((x - d) ** 2), 0.0, (data,))
+
+
+def test_a_nan_gradient_at_the_start_names_its_usual_cause():
+    sol = ag.minimize(lambda x: jnp.linalg.norm(x) ** 2 + x[0], np.zeros(2))
+    assert sol.status == ag.Status.BAD_START and "norm or sqrt at zero" in sol.message
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -157,6 +157,17 @@ def test_a_custom_prox():
     assert_same_fit(sol.x, soft(CENTRE, 1 / STIFFNESS, 2), 1e-5)
 
 
+@pytest.mark.parametrize("bounds", [[(0, 1), (2, 5)], ((0, 1), (2, 5)), [[0, 1], [2, 5]]])
+def test_bounds_that_could_be_scipys_are_refused_with_both_spellings(bounds):
+    both = r"bounds=\(\[0, 1\], \[2, 5\]\).*bounds=\(\[0, 2\], \[1, 5\]\)"
+    with pytest.raises(ValueError, match=both):
+        ag.minimize(jnp.sum, [0, 3], bounds=bounds)
+    with pytest.raises(ValueError, match=both):
+        ag.sweep(jnp.sum, np.zeros((3, 2)), in_axes=(0, None), bounds=bounds)
+    with pytest.raises(ValueError, match=both):
+        ag.accgraal(bounds=bounds).init(jnp.zeros(2))
+
+
 def test_crossed_bounds_are_a_status_when_traced():
     sols = jax.vmap(lambda lower: ag.minimize(bowl, np.zeros(4), bounds=(lower, 1)))(
         np.array([0.0, 2])

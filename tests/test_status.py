@@ -65,6 +65,12 @@ HARD = {
         ZERO,
         S.NO_MINIMISER,
     ),
+    "unbounded across the unknowns": (
+        lambda x: 0.01 * jnp.sum(x) + jnp.sum((jnp.diff(x) - 1) ** 2),
+        ZERO,
+        S.NO_MINIMISER,
+    ),
+    "unbounded, ever more slowly": (lambda x: -jnp.sum(jnp.log(x)), ONE, S.NO_MINIMISER),
     "infimum not attained": (
         lambda x: jnp.mean(jnp.logaddexp(0, -own(MARGINS) @ x)),
         ZERO,
@@ -92,7 +98,7 @@ def any_hard(x, which):
     ],
 )
 def test_hard_cases(x64, options):
-    wrong = []
+    wrong, solved = [], 0
     for which, (name, (_, x0, expected)) in enumerate(HARD.items()):
         with jax.enable_x64(x64):
             sol = ag.minimize(any_hard, np.asarray(x0, float), (np.int32(which),), **options)
@@ -102,9 +108,10 @@ def test_hard_cases(x64, options):
             error = np.max(abs(np.asarray(sol.x) - expected) / np.maximum(1, abs(expected)))
             close = error < (3e-3 if "no curvature" in name else 1e-3) ** (1.6 if x64 else 1)
             right = close if sol.success else bool(options)  # a slower method may fail honestly
+        solved += bool(sol.success)
         if not right:
             wrong.append((name, sol.message, sol.num_steps, sol.x))
-    assert not wrong
+    assert not wrong and solved >= 11
 
 
 @pytest.mark.parametrize("size", [2, 20, 1000])
@@ -118,17 +125,20 @@ def test_generated_problems(size):
     assert np.mean(solved) >= (0.9 if size == 1000 else 0.98)
 
 
-def test_a_slope_without_curvature_is_not_taken_for_flat_at_a_loose_tol():
-    case = generated.draw(200039)
-    sol = ag.minimize(generated.objective, case.x0, (case.data,), tol=1e-3)
-    assert not sol.success or case.error(sol.x) <= 1e-2
-
-
-@pytest.mark.parametrize("seed", [100396, 100583, 100598])
-def test_a_weak_entry_in_small_units_is_held_to_its_own_size(seed):
+@pytest.mark.parametrize(
+    ("seed", "tol"),
+    [
+        (200039, 1e-3),  # a slope without curvature
+        *((seed, None) for seed in (657, 953, 100396, 100583, 100598)),  # weak, in small units
+        *((seed, tol) for seed in (200158, 200172) for tol in (None, 0.01)),  # weak and mixed
+        *((seed, None) for seed in (404, 636, 850, 200764, 200834)),  # beyond float32
+    ],
+)
+def test_generated_problems_that_invite_a_false_success(seed, tol):
     case = generated.draw(seed)
-    sol = ag.minimize(generated.objective, case.x0, (case.data,))
-    assert not sol.success or case.error(sol.x) <= 10 * case.tol
+    sol = ag.minimize(generated.objective, case.x0, (case.data,), tol=tol or case.tol)
+    assert sol.success or not case.resolvable
+    assert case.error(sol.x) <= 10 * (tol or case.tol) if sol.success else sol.error > case.tol
 
 
 @pytest.mark.parametrize("size", [5, 300])
@@ -161,7 +171,7 @@ def test_a_loose_tol_is_not_fooled_by_a_hidden_weak_direction():
             return jnp.sum((x - 1 - along * normal) ** 2) + 1e-9 * along**2
 
         sol = ag.minimize(fun, 5 * normal, (normal,), tol=1e-3)
-        assert not sol.success or abs(sol.x - 1).max() < 1e-2
+        assert sol.success and abs(sol.x - 1).max() < 1e-2
 
 
 @pytest.mark.parametrize("size", [1, 300])
@@ -177,9 +187,17 @@ def test_a_short_newton_step_is_not_trusted_where_the_curvature_collapses(size, 
         np.testing.assert_allclose(sol.x, answer, rtol=1e-6)
 
 
-@pytest.mark.parametrize("seed", [200158, 200172, 200764, 200834])
-@pytest.mark.parametrize("tol", [None, 0.01])
-def test_weak_directions_that_mix_the_unknowns(seed, tol):
-    case = generated.draw(seed)
-    sol = ag.minimize(generated.objective, case.x0, (case.data,), tol=tol or case.tol)
-    assert not sol.success or case.error(sol.x) <= 10 * (tol or case.tol)
+@pytest.mark.parametrize("size", [1, 300])
+def test_a_faint_barrier_is_not_masked_by_a_stronger_term(size):
+    fun = lambda p: jnp.sum((p[1:] - 3) ** 2) + 1e-12 * (p[0] - jnp.log(p[0] - 1))
+    sol = ag.minimize(fun, np.r_[1 + 1e-9, np.full(size, 3.000001)])
+    assert sol.success
+    np.testing.assert_allclose(sol.x, np.r_[2, np.full(size, 3)], rtol=1e-5)
+
+
+def test_a_stalled_run_says_how_good_x_is(float32):
+    X, y = regression(300, 5)
+    sol = ag.minimize(objectives.least_squares, np.zeros(5), (X, y), tol=1e-12)
+    error = abs(sol.x - np.linalg.lstsq(X, y)[0]).max() / abs(sol.x).max()
+    assert sol.status == S.STALLED and sol.unique and error / 100 < sol.error < 1e-6
+    assert f"error: {sol.error}" in repr(sol) and f"num_hvps: {sol.num_hvps}" in repr(sol)

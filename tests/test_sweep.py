@@ -45,6 +45,50 @@ def test_sweep_gives_the_answers_of_vmap(devices, capsys):
     assert np.sum(sols.success) == 36 and "37/37" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("form", ["one", "array", "all"])
+def test_devices_in_any_form_with_committed_arguments(form):
+    cpus = jax.devices("cpu")
+    devices = {"one": cpus[2], "array": np.reshape(cpus, (2, 2)), "all": None}[form]
+    centres = jax.device_put(np.arange(24.0).reshape(6, 4), cpus[1])
+    sols = ag.sweep(bowl, np.zeros(4), (centres,), devices=devices)
+    assert sols.x.sharding.device_set == ({cpus[2]} if form == "one" else set(cpus))
+    np.testing.assert_allclose(sols.x, centres, atol=1e-6)
+
+
+LOG_DETERMINANTS = """
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_enable_x64", True)
+import accgraal_jax as ag
+
+A = np.diag(np.linspace(1, 2, 24))
+def fun(x, c):
+    return c * x - jnp.linalg.slogdet(A + x * np.eye(24))[1] - jnp.linalg.slogdet(x * A)[1]
+
+costs = np.linspace(20, 40, 64)
+for sols in ag.sweep(fun, 1.0, (costs,)), jax.vmap(lambda c: ag.minimize(fun, 1.0, (c,)))(costs):
+    slopes = costs - 24 / sols.x - np.sum(1 / (np.diag(A) + sols.x[:, None]), axis=1)
+    assert sols.success.all() and abs(slopes).max() < 1e-4
+"""
+
+
+def test_batches_finish_when_the_objective_calls_lapack():
+    assert subprocess.run([sys.executable, "-c", LOG_DETERMINANTS], timeout=300).returncode == 0
+
+
+def test_a_gradient_keeps_the_memory_bound():
+    X, y = regression(2000, 5)
+
+    def memory(lanes):
+        def total(penalties):
+            args, axes = (X, np.sign(y), penalties), (None, (None, None, 0))
+            return ag.sweep(objectives.logistic, np.zeros(5), args, in_axes=axes).x.sum()
+
+        compiled = jax.jit(jax.grad(total)).lower(np.ones(lanes)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert memory(40_000) < 100e6  # a row of scores for each lane would take 160 MB a device
+
+
 def test_a_swept_lasso_path_can_be_differentiated():
     def total(strengths):
         sols = ag.sweep(

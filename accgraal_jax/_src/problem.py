@@ -36,7 +36,9 @@ class Problem:
         Second derivatives that are not finite, as for |z|² or |x|^1.5 at zero, count as zero.
         """
         if self.has_hessian:
-            _, H, point = jax.linearize(lambda x: ((p := self.evaluate(x)).grad, p), x, has_aux=True)
+            _, H, point = jax.linearize(
+                lambda x: ((p := self.evaluate(x)).grad, p), x, has_aux=True
+            )
         else:
             project = (lambda x: x) if self.penalty is None else self.penalty.project
             point = self.evaluate(x)

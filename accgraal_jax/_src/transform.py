@@ -106,7 +106,7 @@ def accgraal(
         penalty, wide = method_for(params).penalty, segment.wide_zeros(params)
         if metric is not None and vectors.size(params):
             Layout(wide, "params").require_real("metrics")
-        name, faces = options.metric_for(metric, penalty), penalty is not None
+        name, faces = options.metric_for(metric, penalty), limits is not None or prox is not None
         return TransformState.blank(params, metrics.create(name, wide, memory, faces=faces), faces)
 
     def update(

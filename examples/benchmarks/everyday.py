@@ -53,7 +53,9 @@ class Model:
     def solve(self, **options: Any) -> ag.Solution:
         prox = None if self.l1 is None else ag.prox.l1(self.l1)
         with jax.enable_x64(self.x0.dtype == np.float64):
-            sol = ag.minimize(self.fun, self.x0, self.args, prox=prox, bounds=self.bounds, **options)
+            sol = ag.minimize(
+                self.fun, self.x0, self.args, prox=prox, bounds=self.bounds, **options
+            )
             return jax.device_get(sol)
 
 
@@ -73,7 +75,9 @@ def design(rng: np.random.Generator, kind: str, rows: int, n: int) -> np.ndarray
     elif kind == "splines":
         count = min(n - 1, 12)
         knots = np.r_[[0] * 3, np.linspace(0, 1, count - 2), [1] * 3]
-        X[:, 1 : 1 + count] = interpolate.BSpline.design_matrix(rng.random(rows), knots, 3).toarray()
+        X[:, 1 : 1 + count] = interpolate.BSpline.design_matrix(
+            rng.random(rows), knots, 3
+        ).toarray()
     elif kind == "duplicated":
         X[:, -1], X[:, -2] = X[:, 1], X[:, 1] + 2 * X[:, 2]
     elif kind == "constant":
@@ -95,7 +99,9 @@ def _scores(rng: np.random.Generator, X: np.ndarray, *columns: int) -> np.ndarra
     return scores / scores.std()
 
 
-def _glm(rng: np.random.Generator, n: int, separated: bool) -> tuple[str, Any, tuple[int, ...], Any]:
+def _glm(
+    rng: np.random.Generator, n: int, separated: bool
+) -> tuple[str, Any, tuple[int, ...], Any]:
     kind = rng.choice(DESIGNS)
     loss = rng.choice(["logistic", "poisson"] if separated else list(LOSSES))
     X = design(rng, kind, n // 2 + 1 if kind == "wide" else ROWS[n], n)

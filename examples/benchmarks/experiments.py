@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.datasets import load_svmlight_file
 
 import accgraal_jax as ag
-from examples.benchmarks import objectives, problems, report, rivals
+from examples.benchmarks import composite, objectives, problems, report, rivals
 from examples.benchmarks.rivals import OURS, TOLD_L, TOLD_L0_L1, TUNING_FREE, Task
 
 METHODS = OURS | TUNING_FREE | TOLD_L | TOLD_L0_L1
@@ -36,6 +36,19 @@ def _counts(costs: list[float]) -> list[str]:
     return [f"{cost:,.0f}" if cost < np.inf else "–" for cost in costs]
 
 
+def _certified_gap(task: Task, budget: int, **options: Any) -> tuple[np.ndarray, np.ndarray]:
+    opt, is_paper = ag.accgraal(**options), "variant" in options
+
+    def step(carry: Any, _: None) -> Any:
+        value, grad = jax.value_and_grad(task.fun)(carry[0])
+        updates, state = opt.update(grad, carry[1], carry[0], value=value, value_fn=task.fun)
+        return (carry[0] + updates, state), (state if is_paper else state.method.epoch).H
+
+    H = jax.lax.scan(step, (task.x0, opt.init(task.x0)), length=budget // (1 + is_paper))[1]
+    first_move = 0.8 * (H[0] / 4) ** 2 if is_paper else 0  # (½ + γθ)·η₀²‖∇f(x₀)‖²
+    return (1 + is_paper) * np.arange(1, len(H) + 1), (task.distance**2 / 2 + first_move) / H
+
+
 def rate(budget: int) -> Any:
     n = budget // 2 + 1
     answer = 1 - np.arange(1, n + 1) / (n + 1)
@@ -51,13 +64,8 @@ def rate(budget: int) -> Any:
         gaps = rivals.run(method, task, budget)[0]
         _draw(axis, name, np.arange(1, len(gaps) + 1), gaps)
     # The certificate's bound needs one unbroken epoch.
-    for name, c, options in (
-        ("paper", 0.3, {"variant": "paper"}),
-        ("one-call (ours)", 0.2725, {"restart": False}),
-    ):
-        gaps, steps = rivals.run(functools.partial(rivals.accgraal, **options), task, budget)
-        bound = (task.distance**2 / 2 + (0.5 + c) * (steps[0] / 4) ** 2) / np.cumsum(steps)
-        evals = np.arange(1, len(steps) + 1) * len(gaps) / len(steps)
+    for name, options in (("paper", {"variant": "paper"}), ("one-call (ours)", {"restart": False})):
+        evals, bound = _certified_gap(task, budget, **options)
         axis.plot(evals, bound, "--", color=_COLOURS[name], lw=1, label=f"bound, {name.split()[0]}")
     k = np.array([budget / 5, budget])
     for power, style in ((1, ":"), (2, "-.")):
@@ -186,6 +194,7 @@ def main(argv: list[str] | None = None) -> None:
             *figure.axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8
         )
         figure.savefig(options.out / f"{name}.png", dpi=100)
+    print(composite.compare(options.budget))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Warm time to a fixed gap, with each solver stopping by its own rule."""
 
 import functools
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Result:
     hvps: float = 0
     compile_seconds: float | None = None
     megabytes: float | None = None
+    kernels: int | None = None
+    step_kernels: int | None = None
 
 
 def timed(call: Callable[[], Any]) -> tuple[Any, float]:
@@ -44,6 +47,19 @@ def interleaved(calls: dict[str, Callable[[], Any]], seconds: float = 0.25) -> d
             if turn < 3 and sum(times[name]) < 8 * seconds or sum(times[name]) < seconds:
                 times[name].append(timed(call)[1])
     return {name: float(np.median(runs)) for name, runs in times.items()}
+
+
+def count_kernels(program: str) -> tuple[int, int]:
+    """In a compiled program, and in the body of its quasi-Newton loop if it is one of ours."""
+    computations = re.findall(r"^\S.*\{\n((?:.+\n)*?)\}", program, re.MULTILINE)
+    launched = [body for body in computations if " fusion(" in body]
+    counts = [len(re.findall(r" (?:fusion|dot|convolution|custom-call)\(", b)) for b in launched]
+    steps = [
+        n
+        for n, body in zip(counts, launched)
+        if "quasi_newton_step" in body and " while(" not in body
+    ]
+    return sum(counts), max(steps, default=0)
 
 
 def _over_lanes(
@@ -162,6 +178,7 @@ def _prepare(
         solve, result.compile_seconds = timed(
             lambda: jax.jit(solve).lower(*data, *limits(1, 1)).compile()
         )
+        result.kernels, result.step_kernels = count_kernels(solve.as_text())
         memory = solve.memory_analysis()
         result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
 

@@ -11,7 +11,8 @@ import accgraal_jax as ag
 from examples.benchmarks.everyday import Model
 
 TOL = {"float32": 3e-4, "float64": 1e-6}
-RESOLVABLE = {"float32": 1e6, "float64": 1e14}  # condition numbers, on a unit diagonal
+FLAT = {"float32": 1e6, "float64": 1e14}  # condition numbers that may pass for singular
+OUTCOMES = "right", "unresolvable", "failed", "false"
 
 
 class Iterate(NamedTuple):
@@ -87,7 +88,7 @@ def error_of(model: Model, x: np.ndarray) -> tuple[float, float]:
 
 
 def judge(model: Model, sol: ag.Solution) -> tuple[str, float]:
-    """One of "right", "unresolvable", "failed" and "false", with the error."""
+    """One of the `OUTCOMES`, with the error."""
     with jax.enable_x64():
         if not has_minimiser(model):
             right = sol.status == ag.Status.NO_MINIMISER
@@ -96,7 +97,9 @@ def judge(model: Model, sol: ag.Solution) -> tuple[str, float]:
     dtype = model.x0.dtype.name
     if sol.success and error <= 10 * TOL[dtype]:
         return "right", error
-    admitted = sol.status == ag.Status.STALLED or (sol.success and not sol.unique)
-    if admitted and condition > RESOLVABLE[dtype]:
+    stalled_by_rounding = condition * np.finfo(dtype).eps > TOL[dtype] and error > TOL[dtype]
+    if sol.status == ag.Status.STALLED and stalled_by_rounding:
+        return "unresolvable", error
+    if sol.success and not sol.unique and condition > FLAT[dtype]:
         return "unresolvable", error
     return "false" if sol.success or sol.status == ag.Status.NO_MINIMISER else "failed", error

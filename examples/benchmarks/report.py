@@ -100,6 +100,9 @@ def _other_ratios(rows: list[Row]) -> str:
         "Our trace and compile time over `optax.lbfgs`'s": lambda row: _ratio(
             row, OURS, OPTAX, "compile_seconds"
         ),
+        "Our program's kernels over `optax.lbfgs`'s": lambda row: _ratio(
+            row, OURS, OPTAX, "kernels"
+        ),
         "Our peak memory over `optax.lbfgs`'s": lambda row: _ratio(row, OURS, OPTAX, "megabytes"),
         "Our `vmap`'s time over `sweep`'s": lambda row: _ratio(row, OURS, SWEEP),
     }
@@ -133,6 +136,7 @@ def _details(rows: list[Row], group: str) -> str:
             number(_get(row, OURS), 1e3),
             f"{number(_get(row, OURS, 'evals'))} + {number(_get(row, OURS, 'hvps'))}",
             "{compile_seconds:.1f} s, {megabytes:.2f} MB".format(**row["results"][OURS]),
+            "{step_kernels}, {kernels}".format(**row["results"][OURS]),
             f"{peer}: {number(_get(row, peer), 1e3)} ({number(_get(row, peer, 'evals'))})",
             *(times(ratios.get((row["name"], dtype))) for dtype in dtypes),
             *(
@@ -147,6 +151,7 @@ def _details(rows: list[Row], group: str) -> str:
         "Ours, ms",
         "Evaluations + products",
         "Compile, memory",
+        "Kernels: step, program",
         "Fastest peer",
     ]
     return f"### {group.capitalize()}\n\n" + table(

@@ -30,6 +30,8 @@ class Task:
     L0: float = np.nan  # ‖∇²f‖ ≤ L0 + L1‖∇f‖
     L1: float = 0.0
     distance: float = np.nan  # ‖x₀ - x*‖
+    prox: Callable[[Any, float], Any] = lambda v, step: v  # of a penalty h, for a composite task
+    penalty: Callable[[Any], Any] = lambda x: 0.0
     gaps: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -37,7 +39,7 @@ class Task:
 
     def __call__(self, x: np.ndarray) -> tuple[np.float64, np.ndarray]:
         value, grad = map(np.asarray, self.oracle(x))
-        self.gaps.append(float(value) - self.least)
+        self.gaps.append(float(value + self.penalty(x)) - self.least)
         return np.float64(value), grad
 
     def secant(self) -> float:
@@ -78,7 +80,7 @@ def accgraal(task: Task, **options: Any) -> Steps:
         x, state = step(x, state, *task(x))
         if is_paper:
             task.gaps.append(float(state.bar.value) - task.least)  # its second evaluation
-        yield float((state if is_paper else state.epoch).eta)
+        yield float((state if is_paper else state.method.epoch).eta)
 
 
 def gradient_descent(task: Task) -> Steps:
@@ -98,6 +100,29 @@ def similar_triangles(task: Task) -> Steps:
         z = z - a * task((A * x + a * z) / (A + a))[1]
         x, A = (A * x + a * z) / (A + a), A + a
         yield a
+
+
+def fista(task: Task) -> Steps:
+    """Beck and Teboulle's method with backtracking, and a restart when F rises.
+
+    L shrinks by a tenth before each search. Both evaluations of an iteration count.
+    """
+    x = y = task.x0
+    t, L, F = 1.0, task.secant(), np.inf
+    while True:
+        f, g = task(y)
+        task.gaps[-1] = task.gaps[-1] if y is x else np.inf  # y need not be feasible
+        L *= 0.9
+        while True:
+            new = np.asarray(task.prox(y - g / L, 1 / L))
+            model = f + np.vdot(g, new - y) + L / 2 * np.sum((new - y) ** 2)
+            if task(new)[0] <= model + 1e-15 * abs(f):
+                break
+            L *= 2
+        t = 1.0 if task.gaps[-1] > F else t
+        t_next = (1 + np.sqrt(1 + 4 * t * t)) / 2
+        x, y, t, F = new, new + (t - 1) / t_next * (new - x), t_next, task.gaps[-1]
+        yield 1 / L
 
 
 def adagrad_norm(task: Task) -> Steps:
@@ -279,6 +304,7 @@ TUNING_FREE = {
     "AC-FGM": ac_fgm,
     "AdaNAG": adanag,
     "AdaNAG-G12": adanag_g12,
+    "FISTA": fista,
 }
 # A star marks a rule that was not checked against its paper or its authors' code.
 TOLD_L = {

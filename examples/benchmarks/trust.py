@@ -16,7 +16,7 @@ import optimistix
 import scipy.optimize
 
 import accgraal_jax as ag
-from examples.benchmarks import generated, report
+from examples.benchmarks import everyday, generated, reference, report
 from examples.benchmarks.generated import objective
 from examples.benchmarks.solvers import jaxopt
 
@@ -72,7 +72,7 @@ def scipy_lbfgsb(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
         return [np.asarray(part, float) for part in _oracle(x.astype(x0.dtype), data)]
 
     result = scipy.optimize.minimize(
-        fun, x0, jac=True, method="L-BFGS-B", tol=tol, options={"maxfun": steps(x0)}
+        fun, x0, jac=True, method="L-BFGS-B", options={"maxfun": steps(x0), "gtol": tol, "ftol": 0}
     )
     return result.x, result.success
 
@@ -107,15 +107,39 @@ def tally(name: str, seeds: range, tol: float | None) -> collections.Counter[str
     return counts
 
 
+def tally_everyday(seeds: range, sizes: tuple[int, ...] | None) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for seed in seeds:
+        model = everyday.draw(seed, sizes)
+        sol = model.solve()
+        outcome, error = reference.judge(model, sol)
+        counts[outcome] += 1
+        if outcome != "right":
+            status = ag.Status(sol.status).name
+            print(f"{outcome}: {status}, error {error:.1e}, {model.description}", flush=True)
+    return counts
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--first-seed", type=int, default=200_000, help="lower ones were tuned on")
     parser.add_argument("--tol", type=float, help="by default 1e-6 in float64 and 3e-4 in float32")
     parser.add_argument("--solvers", nargs="+", default=list(SOLVERS), choices=SOLVERS)
+    parser.add_argument("--everyday", action="store_true", help="our defaults on everyday models")
+    parser.add_argument("--sizes", nargs="+", type=int, choices=everyday.SIZES, help="for those")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.count)
     # Seeds alternate between the dtypes, so the two halves share no compiled program.
+    dtypes = [("float32", "float64")[seed % 2] for seed in seeds[:2]]
+    if options.everyday:
+        with multiprocessing.get_context("spawn").Pool() as pool:
+            halves = pool.starmap(tally_everyday, [(seeds[h::2], options.sizes) for h in (0, 1)])
+        lines = [
+            [dtype, *map(c.__getitem__, reference.OUTCOMES)] for dtype, c in zip(dtypes, halves)
+        ]
+        print(report.table(["dtype", *map(str.capitalize, reference.OUTCOMES)], lines))
+        return
     jobs = [(name, seeds[half::2], options.tol) for name in options.solvers for half in (0, 1)]
     with multiprocessing.get_context("spawn").Pool() as pool:
         halves = pool.starmap(tally, jobs, 1)

@@ -148,7 +148,9 @@ class _Flattener:
 
 def _as_argument(value: Any, aval: Any) -> Any:
     is_number = isinstance(value, int | float | complex) or hasattr(value, "__array__")
-    return np.asarray(value, aval.dtype) if is_number and not isinstance(value, jax.Array) else value
+    return (
+        np.asarray(value, aval.dtype) if is_number and not isinstance(value, jax.Array) else value
+    )
 
 
 def _constrains_sharding(params: dict[str, Any]) -> bool:

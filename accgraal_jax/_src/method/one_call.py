@@ -119,13 +119,18 @@ class OneCall:
         return quasi_newton.query(state.best, state.metric, state.trust, self.penalty)
 
     def quasi_newton_step(
-        self, state: OneCallState, point: Point, move: Move, ceiling: Scalar = jnp.inf
+        self,
+        state: OneCallState,
+        point: Point,
+        move: Move,
+        ceiling: Scalar = jnp.inf,
+        noise: Scalar = 0.0,
     ) -> tuple[OneCallState, Outcome]:
         assert state.metric is not None
         new, outcome = self.consider(state, point, None, ceiling)
         seen, ends, on_face = outcome.seen, (state.best, point), self.penalty is not None
         metric, trust = quasi_newton.learn(
-            state.metric, state.trust, move, ends, seen, outcome.accepted, on_face
+            state.metric, state.trust, move, ends, seen, outcome.accepted, on_face, noise
         )
         # Should the safeguard call for an epoch, it starts here with a step size that suits f.
         eta = bounded(jnp.fmin(seen.lam, segment.opening_step(seen.x_norm, new.residual)))
@@ -151,7 +156,9 @@ class OneCall:
             h_value = self.penalty.value(point.wide_x)
             h = Subgradient(xi, state.penalty_value, h_value)
         best = state.best
-        seen = segment.measure(best, point, state.residual, self.value_eps, h, self._diagonal(state))
+        seen = segment.measure(
+            best, point, state.residual, self.value_eps, h, self._diagonal(state)
+        )
         finite = jnp.isfinite(point.value) & jnp.isfinite(seen.residual + seen.s_norm + seen.sy)
         seen = seen._replace(delta_f=jnp.where(finite, seen.delta_f, jnp.inf))
         rise = (point.value - best.value) + (h_value - state.penalty_value)

@@ -10,9 +10,11 @@ from accgraal_jax._src.method.segment import Point, Segment, bounded
 from accgraal_jax._src.metric import Dense, Learned
 from accgraal_jax._src.metric.diagonal import Secant
 from accgraal_jax._src.records import Saved
-from accgraal_jax._src.vectors import Vector
+from accgraal_jax._src.vectors import Scalar, Vector
 
-# Heuristics: a zero is released once it pulls, per unit of its L1 strength,
+# These are heuristics.
+_FAR = 20  # times too long or too short, for a move
+# A zero is released once it pulls, per unit of its L1 strength,
 _ADMISSION = 0.7  # nearly as hard as any entry
 _UNFINISHED = 2  # and clearly harder than those already free
 
@@ -82,11 +84,16 @@ def learn(
     seen: Segment,
     accepted: Array,
     on_face: bool,
+    noise: Scalar,
 ) -> tuple[Learned, Trust]:
-    """The metric and the trust radius after the move between `ends`."""
-    # A move that overshoots twentyfold says nothing about f near x̄.
-    overshot = ~accepted & ~(abs(seen.sy) <= 20 * abs(seen.slope)) | ~jnp.isfinite(seen.delta_f)
-    usable = ~overshot & (seen.sy > 0) & (seen.lam > 0) & (seen.lam < jnp.inf)
+    """The metric and the trust radius after the move between `ends`. A gain of `noise` is none."""
+    # A move that was far too long says nothing about f near x̄.
+    overshot = ~accepted & ~(abs(seen.sy) <= _FAR * abs(seen.slope)) | ~jnp.isfinite(seen.delta_f)
+    # Learning from a move that was far too short for no gain would drift along a flat direction.
+    # ⟨s, M⁻¹s⟩ is slope²/decrement.
+    stiff = vectors.ratio(seen.slope, move.decrement, 0.0) * seen.slope
+    matters = (-seen.slope > noise) | (stiff < _FAR * seen.sy)
+    usable = ~overshot & matters & (seen.sy > 0) & (seen.lam > 0) & (seen.lam < jnp.inf)
     scale = lax.rsqrt(jnp.where(usable, seen.sy, 1))
 
     def change(old: Array, new: Array) -> Array:
@@ -100,7 +107,7 @@ def learn(
         s=s,
         y=y,
         usable=usable,
-        stiffness=vectors.ratio(seen.slope, move.decrement, 0.0) * (scale * seen.slope * scale),
+        stiffness=scale * stiff * scale,
         unscaled=trust.step != 1,
         forget=~(move.decrement >= 0),
     )
@@ -111,7 +118,9 @@ def learn(
     longer = jnp.maximum(seen.s_norm, move.norm) * growth.astype(moved.dtype)
     return metric.learn(pair), Trust(
         # Where f shows no curvature there is no pair to learn from, so lengthen the step.
-        step=jnp.where(usable, 1, jnp.where(accepted, bounded(4 * trust.step), trust.step)),
+        step=jnp.where(
+            usable, 1, jnp.where(accepted & matters, bounded(4 * trust.step), trust.step)
+        ),
         radius=jnp.where(accepted, longer, moved * jnp.where(overshot, trust.shrink, 0.5)),
         shrink=jnp.where(overshot, jnp.maximum(trust.shrink / 5, 1e-6), 0.2),
     )

@@ -67,8 +67,14 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         p, Kp, p_gain = add_scaled(s.z, beta, s.p), add_scaled(Kz, beta, s.Kp), 1 + beta * s.p_gain
         MKp = M(Kp)
         alpha = jnp.where(flat, 0, ratio(zKz, vectors.dot(Kp, MKp), jnp.nan))
-        x, Kx, z = add_scaled(s.x, alpha, p), add_scaled(s.Kx, alpha, Kp), add_scaled(s.z, -alpha, MKp)
-        return _Iterate(x, Kx, z, Kz, p, Kp, zKz, s.gain + alpha * p_gain, p_gain, flat, s.products + 1)
+        x, Kx, z = (
+            add_scaled(s.x, alpha, p),
+            add_scaled(s.Kx, alpha, Kp),
+            add_scaled(s.z, -alpha, MKp),
+        )
+        return _Iterate(
+            x, Kx, z, Kz, p, Kp, zKz, s.gain + alpha * p_gain, p_gain, flat, s.products + 1
+        )
 
     z = vectors.scale(ratio(1.0, size, 0.0), start)
     zeros, zero = vectors.scale(0.0, z), jnp.zeros_like(size)

@@ -56,7 +56,11 @@ class Call(NamedTuple):
 
     def penalty(self, layout: Layout) -> Penalty | None:
         _, prox, penalty = self.functions
-        spec = self.prox if prox is None else Custom(prox=prox, penalty=penalty, args=(self.prox,), kwargs={})
+        spec = (
+            self.prox
+            if prox is None
+            else Custom(prox=prox, penalty=penalty, args=(self.prox,), kwargs={})
+        )
         return binding.bind(self.bounds, spec, layout)
 
 

@@ -67,7 +67,9 @@ def _solve(
         accuracy = (eps**0.7 + vectors.ratio(rounding, size, 0.0)) * vectors.largest(start)
         weights = jax.tree.map(lambda u: 0 * u + vectors.ratio(1.0, accuracy, 0.0), u)
         budget = jnp.where(wanted, most, 0)
-        z = krylov.solve(K, M, krylov.Task(start, weights, budget), constants.flat_curvature(dtype)).solution
+        z = krylov.solve(
+            K, M, krylov.Task(start, weights, budget), constants.flat_curvature(dtype)
+        ).solution
         solved = vectors.norm(vectors.sub(K(z), r)) <= eps**0.35 * size + 2 * rounding
         return vectors.scale(jnp.where(solved & right, 1, jnp.nan).astype(dtype), mul(u, free(z)))
 
@@ -76,7 +78,9 @@ def _solve(
 
     def solver(term: Operator) -> Callable[[Operator, Vector], Vector]:
         # What is not asked about must not spoil the rest.
-        return lambda _, v: vectors.where(vectors.norm1(v) == 0, v, vectors.add_scaled(v, 1.0, term(v)))
+        return lambda _, v: vectors.where(
+            vectors.norm1(v) == 0, v, vectors.add_scaled(v, 1.0, term(v))
+        )
 
     return lax.custom_linear_solve(
         lambda d: vectors.sub(d, P(vectors.sub(d, mul(mul(u, u), H(d))))),

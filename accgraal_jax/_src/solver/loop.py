@@ -90,7 +90,7 @@ class Loop:
             unique=zero == 0,
             patience=patience,
             scaling=jax.tree.map(jnp.ones_like, start.x),
-            energy=abs(start.value),
+            energy=zero,
             value=zero + jnp.inf,
             residual=zero + jnp.inf,
             opened=count,
@@ -127,13 +127,19 @@ class Loop:
             # Without the Hessian, the error is more steps long the more steps the run has taken.
             steps_long = 1 if refresher.feeds(state) and refresher.is_exact else 1 + walk.steps // 4
             relative = run.short / jnp.asarray(steps_long).astype(run.short.dtype)
-            relative = jnp.maximum(jnp.where(walk.fall > 0, relative, 0), 2 * c.eps(run.short.dtype))
+            relative = jnp.maximum(
+                jnp.where(walk.fall > 0, relative, 0), 2 * c.eps(run.short.dtype)
+            )
             return (walk.steps > run.earliest) & (walk.s_norm <= relative * (walk.x_norm + floor))
 
         def is_over(walk: Walk) -> Array:
             # Until x has moved, a new Hessian would be the old one.
             longest = jnp.where(walk.fall > 0, length, jnp.maximum(length, _SHORTEST_ROUND))
-            return opening | is_short(walk) | (walk.steps >= jnp.maximum(run.opened + longest, run.earliest))
+            return (
+                opening
+                | is_short(walk)
+                | (walk.steps >= jnp.maximum(run.opened + longest, run.earliest))
+            )
 
         last = self.max_steps
         if most_steps is not None:
@@ -142,7 +148,7 @@ class Loop:
         def going(walk: Walk) -> Array:
             return (self._status_by_steps(walk) == RUNNING) & (walk.steps < last) & ~is_over(walk)
 
-        walk = Stepper(self.problem, self.method).run(run.walk, going, run.energy)
+        walk = Stepper(self.problem, self.method, run.energy).run(run.walk, going)
         extra = (walk.steps - run.walk.steps) * (walk.paper is not None)
         new = run._replace(
             walk=walk, status=self._status_by_steps(walk), extra_evals=run.extra_evals + extra
@@ -153,7 +159,10 @@ class Loop:
     def _review(self, run: Run, short: Array) -> Run:
         """Between rounds."""
         walk, eps = run.walk, c.eps(run.energy.dtype)
-        value, residual = walk.state.best.value + walk.state.penalty_value, walk.state.safeguard.record
+        value, residual = (
+            walk.state.best.value + walk.state.penalty_value,
+            walk.state.safeguard.record,
+        )
         fell = (
             (value < run.value - 16 * self.problem.value_eps * abs(value))
             | (walk.fall > eps * run.energy + eps**1.5 * abs(value))
@@ -168,10 +177,14 @@ class Loop:
             run = run._replace(patience=run.patience.replace(idle=idle), status=status)
         else:
             due = (self._is_near(run, curvature, short) | ~fell) & self.is_active(run)
-            run = run._replace(patience=run.patience.replace(idle=jnp.where(fell, 0, run.patience.idle)))
+            run = run._replace(
+                patience=run.patience.replace(idle=jnp.where(fell, 0, run.patience.idle))
+            )
             run = only_if(due, lambda run: self._test(run, curvature, fell), run)
         walk = run.walk._replace(fall=jnp.zeros_like(value))
-        return run._replace(walk=walk, opened=walk.steps, earliest=jnp.maximum(run.earliest, walk.steps))
+        return run._replace(
+            walk=walk, opened=walk.steps, earliest=jnp.maximum(run.earliest, walk.steps)
+        )
 
     def _looks(self, state: OneCallState) -> bool:
         """For the metric's sake alone, a Hessian is not worth differences of gradients."""
@@ -214,7 +227,9 @@ class Loop:
         slack = jnp.where(walk.state.metric is None, -jnp.inf, 100 * eps**2 * run.energy)
         slack = jnp.where(status == Status.SUCCESS, jnp.finfo(slack.dtype).max, slack)
         state, outcome = self.method.consider(walk.state, found.end, found.xi, slack=slack)
-        radius = jnp.maximum(state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0))
+        radius = jnp.maximum(
+            state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)
+        )
         # Before the run gives up, Accelerated GRAAL has a turn.
         guard = state.safeguard
         takes_over = ~guard.accelerated & ~fell & (2 * patience.idle >= c.PATIENCE)
@@ -267,7 +282,9 @@ class Loop:
         def terms(x0: Array, g0: Array, x1: Array, g1: Array) -> tuple[Array, ...]:
             return abs(x1 - x0), abs(x1), abs(g1 - g0)
 
-        moved, size, change = vectors.sums(terms, was.best.x, was.best.grad, now.best.x, now.best.grad)
+        moved, size, change = vectors.sums(
+            terms, was.best.x, was.best.grad, now.best.x, now.best.grad
+        )
         values = jnp.stack([was.best.value, was.penalty_value])
         shift = abs(jnp.stack([now.best.value, now.penalty_value]) - values)
         rounding = 8 * self.problem.value_eps

@@ -44,7 +44,7 @@ class Refresher:
         penalty = self.problem.penalty
         if isinstance(penalty, Coupled):
             return state.metric is not None and not penalty.is_custom
-        return (self.feeds(state) and self.cost <= _FROM_THE_START)
+        return self.feeds(state) and self.cost <= _FROM_THE_START
 
     @property
     def is_exact(self) -> bool:
@@ -67,7 +67,9 @@ class Refresher:
             D = hessian.diagonal_of(matrix, x)
             u = hessian.jacobi_scaling(D, x, slope, u)
             newton = None if coupled else inverse(matrix, u)
-            state = _adopt(state, newton) if self.feeds(state) else _rescale(state, u, problem.penalty)
+            state = (
+                _adopt(state, newton) if self.feeds(state) else _rescale(state, u, problem.penalty)
+            )
             return state, Curvature(H, D, u, newton), jnp.int32(size)
 
         guess = u if state.metric is None else jax.tree.map(jnp.sqrt, state.metric.diagonal)
@@ -81,7 +83,10 @@ class Refresher:
                 exact = hessian.jacobi_scaling(hessian.diagonal_of(matrix, x), x, slope, u)
                 return _adopt(state, inverse(matrix, exact))
 
-            state, products = only_if(affordable, form, state), products + jnp.where(affordable, size, 0)
+            state, products = (
+                only_if(affordable, form, state),
+                products + jnp.where(affordable, size, 0),
+            )
         return state, Curvature(H, D, u, None if coupled else state.metric), products
 
 
@@ -90,7 +95,9 @@ def _adopt(state: OneCallState, metric: Dense | None) -> OneCallState:
     assert metric is not None
     # While the metric's size was a guess, so was the radius.
     far = 1e3 * jnp.maximum(1, vectors.norm1(state.best.x))
-    radius = jnp.where(state.trust.step != 1, jnp.maximum(state.trust.radius, far), state.trust.radius)
+    radius = jnp.where(
+        state.trust.step != 1, jnp.maximum(state.trust.radius, far), state.trust.radius
+    )
     trust = state.trust.replace(step=jnp.ones_like(radius), radius=radius)
     sound = jnp.isfinite(jnp.sum(metric.matrix))
     return vectors.where(sound, state.replace(metric=metric, trust=trust), state)

@@ -65,7 +65,11 @@ def _solve(
     settings: Settings, call: Call, history_steps: int | None, progress: bool
 ) -> tuple[Ending, SolverState, History | None]:
     problem, saved = _pose(call), call.state
-    dtype, penalty, is_paper = vectors.real_dtype(problem.x0), problem.penalty, settings.variant == "paper"
+    dtype, penalty, is_paper = (
+        vectors.real_dtype(problem.x0),
+        problem.penalty,
+        settings.variant == "paper",
+    )
     metric = metrics.create(
         None if is_paper else options.metric_for(settings.metric, penalty),
         problem.x0,

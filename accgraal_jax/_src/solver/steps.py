@@ -35,14 +35,13 @@ class Walk(NamedTuple):
 class Stepper:
     problem: Problem
     method: OneCall
+    energy: Array  # Σ Hᵢᵢxᵢ², or zero: the size of the terms that may cancel in f
 
-    def run(self, walk: Walk, going: Callable[[Walk], Array], value_scale: Array) -> Walk:
-        """Step while `going`. `value_scale` is the size of the terms that may cancel in f."""
-
+    def run(self, walk: Walk, going: Callable[[Walk], Array]) -> Walk:
         def loop(walk: Walk, step: Callable[[Walk, Array], Walk], accelerated: bool) -> Walk:
             def body(walk: Walk) -> Walk:
-                scale = value_scale + abs(walk.state.best.value) + walk.state.penalty_value
-                return step(walk, 16 * self.problem.value_eps * abs(scale))
+                size = abs(walk.state.best.value) + abs(walk.state.penalty_value)
+                return step(walk, self._rounding(self.energy + size))
 
             def its_turn(walk: Walk) -> Array:
                 return going(walk) & (walk.state.safeguard.accelerated == accelerated)
@@ -53,15 +52,22 @@ class Stepper:
             walk = loop(walk, self._quasi_newton, False)
         return loop(walk, self._accelerated if walk.paper is None else self._paper, True)
 
+    def _rounding(self, size: Array) -> Array:
+        return 16 * self.problem.value_eps * size
+
     def _quasi_newton(self, walk: Walk, ceiling: Array) -> Walk:
         query, move = self.method.quasi_newton_query(walk.state)
         point = self.problem.evaluate(query)
-        stepped = self.method.quasi_newton_step(walk.state, point, move, ceiling)
+        stepped = self.method.quasi_newton_step(
+            walk.state, point, move, ceiling, self._rounding(self.energy)
+        )
         return take(walk, *stepped, Step.QUASI_NEWTON)
 
     def _accelerated(self, walk: Walk, ceiling: Array) -> Walk:
         query, xi = self.method.accelerated_query(walk.state)
-        stepped = self.method.accelerated_step(walk.state, self.problem.evaluate(query), xi, ceiling)
+        stepped = self.method.accelerated_step(
+            walk.state, self.problem.evaluate(query), xi, ceiling
+        )
         return take(walk, *stepped, Step.ACCELERATED)
 
     def _paper(self, walk: Walk, ceiling: Array) -> Walk:

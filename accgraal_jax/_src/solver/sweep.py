@@ -90,7 +90,9 @@ def sweep(
     arrays, remainder = partition(call)
     counts = sorted({np.shape(a)[axis] for a, axis in zip(arrays, axes) if axis is not None})
     if len(counts) != 1 or counts == [0]:
-        raise ValueError(f"The mapped axes must exist and have one nonzero size, got sizes {counts}.")
+        raise ValueError(
+            f"The mapped axes must exist and have one nonzero size, got sizes {counts}."
+        )
 
     chosen = np.ravel(jax.devices() if devices is None else devices)
     mesh, lane_mesh = _meshes(chosen)

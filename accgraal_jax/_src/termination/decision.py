@@ -68,7 +68,8 @@ def decide(
 
     def with_collapsed(travel: Array, flat_part: Array, D: Array, g0: Array) -> Array:
         """The Jacobi scaling hides a tail in which whole entries have lost their curvature."""
-        return jnp.where(D * abs(travel) <= eps**c.COLLAPSE * abs(g0), travel, flat_part)
+        pure = jnp.where(abs(flat_part) > eps**0.5 * abs(travel), flat_part, 0)
+        return jnp.where(D * abs(travel) <= eps**c.COLLAPSE * abs(g0), travel, pure)
 
     doubtful = jnp.where(converged, found.flat, ~fell | (patience.age >= c.LONG_RUN))
     mixed = jax.tree.map(with_collapsed, travel, found.flat_part, D, start.grad)
@@ -76,11 +77,15 @@ def decide(
     in_tail, evaluations = lax.map(
         lambda v: recession.is_in_a_tail(problem, point, origin, v, D, doubtful), rays
     )
-    unbounded = (stalled | converged & found.flat) & recession.is_unbounded(start, point, found.flat_part, D)
+    unbounded = (stalled | converged & found.flat) & recession.is_unbounded(
+        start, point, found.flat_part, D
+    )
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
-    return Decision(status.astype(jnp.int32), found, patience, jnp.sum(evaluations, dtype=jnp.int32) + 1)
+    return Decision(
+        status.astype(jnp.int32), found, patience, jnp.sum(evaluations, dtype=jnp.int32) + 1
+    )
 
 
 def _is_zero(point: Point, found: Estimate, x0: Vector, D: Vector) -> Array:

@@ -55,7 +55,11 @@ def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, condition: Scalar 
     size = jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, x0)
     span, scaled_span = largest(size), largest(divide(size, u))
     tiny = jnp.finfo(span.dtype).tiny ** 0.75
-    least = jnp.clip(c.BORROWED_ROUNDINGS * c.eps(span.dtype) * condition / tol, c.LEAST_BORROWED, 1)
+    least = jnp.clip(
+        c.eps(span.dtype) * (c.BORROWED_ROUNDINGS + c.NOISE_MARGIN * condition) / tol,
+        c.LEAST_BORROWED,
+        1,
+    )
 
     def scale(size: Array, u: Array) -> Array:
         whole = jnp.minimum(span, u * scaled_span)
@@ -101,8 +105,8 @@ def estimate(
     def second_step(done: list[Solved], _: _Landing) -> tuple[Task, _Landing]:
         probe, first = done[:2]
         # Where rounding matters, x is also nudged, so that the gradient is sure to round afresh.
-        nudge = jnp.where(eps * condition(probe) > c.NEARLY_FLAT, c.SOLVE_SHARE * tol, 0)
-        nudge = jnp.where(probe.flat, c.NUDGE * eps, nudge)
+        matters = probe.flat | (eps * condition(probe) > c.NEARLY_FLAT)
+        nudge = jnp.where(matters, jnp.minimum(c.NUDGE * eps, c.SOLVE_SHARE * tol), 0)
         z = vectors.add_scaled(first.solution, nudge, mul(random, divide(point.x, here.scaling)))
         end_x, xi = here.land(z)
         end, end_H = problem.expand(end_x)
@@ -143,7 +147,7 @@ def estimate(
     # Where rounding could have made the second step short by luck, the first must be short too.
     step = length(first, here.offset)
     error = jnp.maximum(length(second, landing.offset), jnp.minimum(step, eps * condition(probe)))
-    sloping, noise = _is_sloping(here.rhs, probe, first, landing.surprise, step <= tol)
+    sloping, noise = _is_sloping(here.rhs, probe, first, landing.surprise)
     finished = probe.finished & first.finished & second.finished
     known = finished & ~sloping & jnp.isfinite(landing.end.value + error)
     flat_part = mul(here.scaling, receding.left)
@@ -165,16 +169,17 @@ def _stays_held(held: Vector, penalty: Separable, end: Point, residual: Vector, 
     rounding = c.NOISE_MARGIN * c.eps(end.value.dtype) * largest(divide(end.x, u))
     least = largest(residual) - rounding
     slack = mul(u, penalty.multipliers(end.x, end.grad))
-    return largest(jax.tree.map(lambda h, s: jnp.where(h & (s < least), 1.0, 0 * least), held, slack)) == 0
+    return (
+        largest(jax.tree.map(lambda h, s: jnp.where(h & (s < least), 1.0, 0 * least), held, slack))
+        == 0
+    )
 
 
-def _is_sloping(
-    rhs: Vector, probe: Solved, step: Solved, surprise: Vector, short: Array
-) -> tuple[Array, Array]:
+def _is_sloping(rhs: Vector, probe: Solved, step: Solved, surprise: Vector) -> tuple[Array, Array]:
     """Whether a flat direction has a slope that is real, and the size of the gradient's noise.
 
-    Only over a `short` step is the surprise noise. A direction that is not quite flat also picks
-    up some of the slope in the others.
+    A slope is real if it comes out alike at both ends of the step. Rounding may push all entries
+    the same way, and a direction that is not quite flat picks up some slope from the others.
     """
     # What either solve leaves over is flat. The Newton step's points along the slope, if any.
     along = vectors.scale(ratio(1.0, largest(step.left), 0.0), step.left)
@@ -185,7 +190,7 @@ def _is_sloping(
     )
     tilt = jnp.sqrt(ratio(yy, yKy, 0.0) * probe.curvature / vectors.size(rhs))
     excuse = jnp.where(step.flat, 0, jnp.minimum(tilt, 1 / c.NOISE_MARGIN)) * left
-    excuse += jnp.where(short, c.NOISE_MARGIN * abs(slope_noise), 0)
+    excuse += c.NOISE_MARGIN * max(1, vectors.size(rhs) ** 0.5 / 2) * abs(slope_noise)
     return (probe.flat | step.flat) & (abs(slope) > excuse), noise
 
 

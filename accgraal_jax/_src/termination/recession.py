@@ -32,7 +32,8 @@ def is_in_a_tail(
     base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(point.x, origin), v))
     vv, xx = vectors.sums(lambda v, x, D: (D * v * v, D * x * x), v, point.x, D)
     moves = vectors.largest(v) > 0
-    rounding = c.flat_curvature(vv.dtype, problem.has_hessian) * (vv + jnp.sqrt(vv) * jnp.sqrt(xx))
+    flat = c.flat_curvature(vv.dtype, problem.has_hessian)
+    rounding = flat * (vv + jnp.sqrt(vv) * jnp.sqrt(xx))
 
     def descent(t: Array) -> Array:
         x = vectors.add_scaled(base, t, v)
@@ -66,7 +67,14 @@ def is_in_a_tail(
         return wanted & moves & (count <= last) & (ahead >= -c.NOISE_MARGIN * rounding) & recedes
 
     zero = jnp.zeros_like(vv)
-    start: tuple[Array, ...] = zero.astype(jnp.int32), zero, zero, zero + 1e-30, zero + c.AHEAD, zero
+    start: tuple[Array, ...] = (
+        zero.astype(jnp.int32),
+        zero,
+        zero,
+        zero + 1e-30,
+        zero + c.AHEAD,
+        zero,
+    )
     count, _, behind, _, _, before = lax.while_loop(going, look, start)
     edge = level(behind)
     return (count > last) & (before / edge <= (behind / edge) ** c.TAIL_DECAY), count

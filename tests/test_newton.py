@@ -1,0 +1,70 @@
+"""The Hessian, its inverse and the Krylov solver, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import accgraal_jax as ag
+from accgraal_jax._src.newton import hessian, krylov
+from accgraal_jax._src.newton.inversion import invert
+from examples.benchmarks import objectives
+from tests.common import regression
+
+
+@pytest.mark.parametrize("rank", [6, 4])
+def test_the_inverse_solves_definite_and_singular_systems(rank):
+    rng, inverted = np.random.default_rng(rank), jax.jit(invert)
+    for _ in range(20):
+        root = rng.normal(size=(6, rank)) * 10 ** rng.uniform(-4, 4, (6, 1))
+        H, u = root @ root.T, np.sum(root**2, axis=1) ** -0.5
+        M, g = inverted(H, u), root @ rng.normal(size=rank)
+        assert np.linalg.eigvalsh(M / u / u[:, None]).min() > 0
+        np.testing.assert_allclose(u * (H @ (M @ g)), u * g, atol=1e-6)
+
+
+@pytest.mark.parametrize("rank", [20, 15])
+def test_conjugate_residuals_give_the_shortest_solution_and_leave_what_is_flat(rank):
+    @jax.jit
+    def solve(K, b):
+        task = krylov.Task(b, jnp.full(20, 1e10), jnp.int32(200))
+        return krylov.solve(lambda z: K @ z, lambda r: r, task, 1e-15)
+
+    rng = np.random.default_rng(rank)
+    for _ in range(10):
+        Q, b = np.linalg.qr(rng.normal(size=(20, rank)))[0], rng.normal(size=20)
+        K = Q * np.geomspace(0.01, 1, rank) @ Q.T
+        found = solve(K, b)
+        assert found.finished and found.flat == (rank < 20) and found.gain >= 99
+        np.testing.assert_allclose(found.solution, np.linalg.pinv(K, 1e-10) @ b, atol=0.01)
+        np.testing.assert_allclose(found.left, b - Q @ (Q.T @ b), atol=1e-5)
+
+
+def test_probes_find_the_scale_of_each_row():
+    X, _ = regression(900, 300)
+    X *= 10 ** np.random.default_rng(0).uniform(-4, 4, 300)
+    H = jnp.asarray(X.T @ X)
+    found = hessian.estimate_diagonal(lambda v: H @ v, jnp.ones(300), jnp.int32(0))
+    assert np.all(abs(np.log10(found / np.diag(H))) < 1)
+
+
+def test_a_hessian_formed_in_batches_is_the_hessian(monkeypatch):
+    monkeypatch.setattr(hessian, "_MOST_ENTRIES", 500)
+    X, y = regression(53, 7)
+    sol = ag.minimize(objectives.least_squares, np.zeros(7), (X, y), max_steps=1)
+    np.testing.assert_allclose(sol.state.method.metric.matrix, np.linalg.inv(X.T @ X / 53))
+
+
+def test_a_small_quadratic_takes_a_few_steps():
+    X, y = regression(50, 7)
+    sol = ag.minimize(objectives.least_squares, np.ones(7), (X, y))
+    assert sol.success and sol.num_hvps < 21 and sol.num_evals <= 6
+    np.testing.assert_allclose(sol.x, np.linalg.lstsq(X, y)[0])
+
+
+def test_a_costly_hessian_is_not_formed_for_an_easy_problem():
+    points = np.random.default_rng(0).normal(size=(400, 150))
+    sol = ag.minimize(lambda x, p: jnp.mean(jnp.cosh(x - p)), np.zeros(150), (points,))
+    assert sol.success and sol.num_hvps < 150
+    expected = np.log(np.exp(points).sum(0) / np.exp(-points).sum(0)) / 2
+    np.testing.assert_allclose(sol.x, expected, atol=1e-6)

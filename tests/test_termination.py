@@ -1,0 +1,85 @@
+"""The termination test alone, at points whose distance from a minimiser is known."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from accgraal_jax._src.newton.work import Work
+from accgraal_jax._src.problem import Problem
+from accgraal_jax._src.termination import recession
+from accgraal_jax._src.termination.estimate import error_scale, estimate
+
+N, TOL = 8, 1e-6
+Q = np.linalg.qr(np.random.default_rng(0).normal(size=(N, N)))[0]
+ONE = np.ones(N)
+
+
+def problem_of(fun, size=N):
+    return Problem(fun, None, jnp.zeros(size), 2e-16, Work(0, 0, False), True)
+
+
+@jax.jit
+def examine(x, curvatures, slopes=0 * ONE, barrier=0 * ONE):
+    """A rotated quadratic about 1, with a slope and a barrier at 0.999999999 if asked for."""
+
+    def fun(x):
+        z, room = Q @ (x - 1), jnp.where(barrier > 0, x - 1 + 1e-9, 1)
+        return curvatures @ z**2 / 2 + slopes @ z + barrier @ (room - jnp.log(room))
+
+    problem = problem_of(fun)
+    point, H = problem.expand(x)
+    u = jnp.diag(jax.hessian(fun)(x)) ** -0.5
+    return estimate(problem, point, H, u, None, x, jnp.asarray(TOL), jnp.int32(0))
+
+
+@pytest.mark.parametrize("weakest", [1, 1e-4, 1e-9])
+@pytest.mark.parametrize("distance", [1e-5, 1e-2])
+def test_the_step_is_the_distance_even_along_a_direction_that_the_gradient_hides(weakest, distance):
+    x = 1 + distance * Q[0] + 1e-8 * Q[1]
+    found = examine(x, np.r_[weakest, ONE[1:]])
+    assert found.step == pytest.approx(distance * abs(Q[0]).max() / 2, rel=0.15)
+    assert found.steady and not found.flat and found.error <= TOL
+    np.testing.assert_allclose(found.end.x, 1, atol=TOL)
+
+
+@pytest.mark.parametrize("slope", [0, 1e-12, 1e-3])
+def test_a_direction_without_curvature_passes_only_without_a_slope(slope):
+    x = 1 + 3 * Q[0] + 1e-8 * Q[1]
+    found = examine(x, np.r_[0, ONE[1:]], np.r_[slope, 0 * ONE[1:]])
+    assert found.flat and (found.error <= TOL if slope == 0 else found.error == np.inf)
+    np.testing.assert_allclose(found.end.x, 1 + 3 * Q[0], atol=1e-7)
+
+
+@pytest.mark.parametrize("weight", [1, 1e-12, 1e-17])
+def test_the_hessian_is_not_steady_beside_a_barrier_however_faint(weight):
+    found = examine(1 + 1e-7 * np.eye(N)[1], ONE, barrier=weight * np.eye(N)[0])
+    assert not found.steady
+
+
+def test_the_error_scale_follows_the_units():
+    x, u, units = np.array([1.0, 1e-9, -3]), np.array([1.0, 1, 2]), np.array([1, 1e-6, 1])
+    scale = functools.partial(error_scale, x0=0 * x, tol=jnp.asarray(TOL))
+    np.testing.assert_allclose(scale(units * x, u=7 * units * u), units * scale(x, u=u))
+
+
+@pytest.mark.parametrize(
+    ("fun", "expected"),
+    [
+        (lambda x: jnp.exp(-x), True),
+        (lambda x: jnp.logaddexp(0, x) - x, True),
+        (lambda x: -jax.scipy.stats.norm.logcdf(x), True),
+        (lambda x: jnp.maximum(1 - x, 0) ** 2, False),
+        (lambda x: jnp.maximum(1 - x, 0) ** 3, False),
+        (lambda x: jnp.exp(-x) + 1e-30 * x**2, False),
+        (lambda x: -1e-9 * x + jnp.exp(-x) + jnp.exp(x - 1e4), False),
+        (lambda x: 0 * x, False),
+    ],
+)
+def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expected):
+    problem, x = problem_of(lambda x: fun(x[0]), 1), jnp.array([50.0])
+    D = abs(jnp.diag(jax.hessian(problem.smooth)(x)))
+    found = recession.is_in_a_tail(problem, problem.evaluate(x), 0 * x, x, D, jnp.asarray(True))
+    assert found[0] == expected
