@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from accgraal_jax._src.method.one_call import OneCallState
 from accgraal_jax._src.records import SAVED_CLASSES
 from accgraal_jax._src.solver.solution import History, Solution
 from accgraal_jax._src.states import VERSION, Patience, SolverState, TransformState
@@ -93,7 +92,6 @@ def _migrate(old: dict[str, Any]) -> SolverState | TransformState:
 
     inner, age = old["method"], old["monitor"].age
     paper = getattr(inner, "paper", None)
-    method: OneCallState
     if isinstance(inner, TransformState):  # a pickle's parts are migrated before the whole
         method = inner.method
     else:
@@ -146,7 +144,7 @@ class _Unpickled(_Format1):
     def __setstate__(self, fields: dict[str, Any]) -> None:
         name = type(self).__name__
         if name in ("OneCallState", "SolverState"):
-            new = _migrate(fields)
+            new: Any = _migrate(fields)
         else:
             new = rebuild(name, fields) if name in SAVED_CLASSES else _Format1(**fields)
         vars(self).update(vars(new))

@@ -1,4 +1,4 @@
-"""Judge a solution by Newton's method in NumPy and float64, which shares no code with the package."""
+"""Judge a solution by Newton's method in float64, which shares no code with the package."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -43,7 +43,7 @@ def newton(model: Model, x: np.ndarray, iterations: int) -> Iterator[Iterate]:
         low = np.where((l1 > 0) & (side >= 0), max(lower, 0), lower)
         high = np.where((l1 > 0) & (side <= 0), min(upper, 0), upper)
         slope, D = g + l1 * side, np.diag(H)
-        u = 1 / np.sqrt(np.where(D > 1e-20 * D.max(), D, D.max() or 1))
+        u = 1 / np.sqrt(np.where(1e-20 * D.max() < D, D, D.max() or 1))
         free = ~((x <= low) & (slope >= 0) | (x >= high) & (slope <= 0))
         while True:
             curvatures, V = np.linalg.eigh((u[:, None] * H * u)[np.ix_(free, free)])

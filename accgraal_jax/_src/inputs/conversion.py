@@ -67,7 +67,7 @@ def _narrow(array: np.ndarray, where: str) -> np.ndarray:
     with np.errstate(over="ignore", under="ignore"):
         narrow = array.astype(dtype)
     if array.dtype.kind in "iu":
-        lost = np.any(narrow != array)
+        lost: Any = np.any(narrow != array)
     else:
         overflows = np.isinf(narrow).any() and np.any(np.isinf(narrow) & np.isfinite(array))
         lost = overflows or (array.ndim > 0 and not narrow.any() and array.any())

@@ -86,7 +86,11 @@ class OneCall:
             return penalty.prox(v, _times(diagonal, jax.tree.map(lambda v: 0 * v + tau, v)))
 
         x_tilde, xi = recursion.query(
-            state.epoch, best.wide_x, _times(diagonal, best.grad), penalty and prox, self.gamma
+            state.epoch,
+            best.wide_x,
+            _times(diagonal, best.grad),
+            prox if penalty else None,
+            self.gamma,
         )
         return x_tilde, xi if diagonal is None else vectors.divide(xi, diagonal)
 

@@ -84,16 +84,17 @@ def measure(
         totals := vectors.sums(terms, start.x, start.grad, end.x, end.grad, *optional)
     )[:8]
     slope, sy, yy, uG, GG = products
-    f_slope, gx = (slope, None) if h is None else totals[8:]
+    f_slope = slope if h is None else totals[8]
 
     # Convexity puts B in [0, ⟨s, y⟩]. Values that disagree, or whose rounding drowns that range,
     # give way to the trapezoid rule, which is exact for quadratics.
     B = f_slope + sy - (end.value - start.value)
-    trusted = (B > 0) & (B < sy) & (sy > 32 * eps * (abs(start.value) + abs(end.value)))
+    trusted = (B > 0) & (sy > B) & (sy > 32 * eps * (abs(start.value) + abs(end.value)))
     B = jnp.where(trusted & (value_eps is not None), B, sy / 2)
     delta_f = slope + sy - B  # with ⟨ξ, s⟩ for the change in h, which is a bound free of rounding
     if h is not None:
-        h_rise = h.end_value - h.start_value + 4 * eps * (abs(h.end_value) + gx)
+        # A prox meets its constraints only to rounding, which shifts f by Σ|g·x| roundings.
+        h_rise = h.end_value - h.start_value + 4 * eps * (abs(h.end_value) + totals[9])
         delta_f = jnp.minimum(delta_f, f_slope + sy - B + h_rise)
 
     # Near the minimiser these ratios have huge, erratic derivatives that say nothing of x.

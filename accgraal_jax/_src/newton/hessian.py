@@ -63,7 +63,7 @@ def jacobi_scaling(D: Vector, x: Vector, slope: Vector, last: Vector) -> Vector:
 
     def one(D: Array, slope: Array, last: Array) -> Array:
         linear = abs(slope) / span
-        curved = D > jnp.finfo(D.dtype).eps * linear
+        curved = jnp.finfo(D.dtype).eps * linear < D
         return _inverse_root(jnp.where(curved, D, linear / flat_pivot(D.dtype)), last)
 
     return jax.tree.map(one, D, slope, last)
@@ -71,4 +71,4 @@ def jacobi_scaling(D: Vector, x: Vector, slope: Vector, last: Vector) -> Vector:
 
 def _inverse_root(D: Array, otherwise: Array) -> Array:
     limits = jnp.finfo(D.dtype)
-    return jnp.where((D > limits.tiny / limits.eps**0.5) & (D < jnp.inf), lax.rsqrt(D), otherwise)
+    return jnp.where((limits.tiny / limits.eps**0.5 < D) & (jnp.inf > D), lax.rsqrt(D), otherwise)

@@ -4,9 +4,11 @@ Unlike conjugate gradients it stays bounded when the right side has a part that 
 and that part is what it leaves over.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -105,12 +107,19 @@ def solve_in_turn(
     Each stage makes its task from the solves before it, and may change the notes.
     """
 
-    def turn(number: Array, carry: tuple[list[Solved], Any]) -> tuple[list[Solved], Any]:
-        task, notes = lax.switch(number, stages, *carry)
-        new = solve(K, M, task, flat_curvature)
-        return [vectors.where(number == i, new, old) for i, old in enumerate(carry[0])], notes
+    def split(stacked: Solved) -> list[Solved]:
+        return [jax.tree.map(operator.itemgetter(i), stacked) for i in range(len(stages))]
 
-    task = stages[0]([], notes)[0]
-    vector, number = task.start, 0 * vectors.largest(task.start)
-    blank = Solved(vector, vector, vector, number, number, number > 0, number > 0, task.budget)
-    return lax.fori_loop(0, len(stages), turn, follow(([blank] * len(stages), notes), vector))
+    def turn(number: Array, carry: tuple[Solved, Any]) -> tuple[Solved, Any]:
+        done, notes = carry
+        branches = [lambda done, notes, stage=stage: stage(split(done), notes) for stage in stages]
+        task, notes = lax.switch(number, branches, done, notes)
+        new = solve(K, M, task, flat_curvature)
+        return jax.tree.map(lambda all, new: all.at[number].set(new), done, new), notes
+
+    vector, _, count = stages[0]([], notes)[0]
+    number = jnp.zeros((), vectors.real_dtype(vector))
+    blank = Solved(vector, vector, vector, number, number, number > 0, number > 0, count)
+    stacked = jax.tree.map(lambda leaf: jnp.stack([jnp.zeros_like(leaf)] * len(stages)), blank)
+    done, notes = lax.fori_loop(0, len(stages), turn, follow((stacked, notes), vector))
+    return split(done), notes

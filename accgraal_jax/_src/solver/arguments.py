@@ -38,7 +38,7 @@ class Functions(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The arguments that may hold arrays. Once traced, `args` and a custom `prox` are only those."""
+    """The arguments that may hold arrays. Tracing leaves only those of `args` and custom `prox`."""
 
     x0: Any
     args: Any

@@ -99,10 +99,12 @@ def _solve(
     run = _with_bar(loop, run) if progress else lax.while_loop(loop.is_active, loop.round, run)
 
     state, steps = run.walk.state, run.walk.steps
-    learned = state.metric is not None and loop.method.takes_quasi_newton_steps(state.metric)
+    scaling = run.scaling
+    if state.metric is not None and loop.method.takes_quasi_newton_steps(state.metric):
+        scaling = jax.tree.map(jnp.sqrt, state.metric.diagonal)
     ending = Ending(
         best=state.best.replace(value=state.best.value + state.penalty_value),
-        scaling=jax.tree.map(jnp.sqrt, state.metric.diagonal) if learned else run.scaling,
+        scaling=scaling,
         status=run.status,
         error=run.error,
         unique=run.unique,

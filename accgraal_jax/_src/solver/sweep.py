@@ -137,9 +137,9 @@ def _one_lane(array: Any, axis: int | None) -> jax.ShapeDtypeStruct:
 
 def _release(array: Any, mesh: Mesh) -> Any:
     """Bring an array that is committed to other devices onto the mesh."""
-    if isinstance(array, jax.Array) and known(array) and array.committed:
-        if array.sharding.device_set != set(mesh.devices.flat):
-            return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
+    committed = isinstance(array, jax.Array) and known(array) and array.committed
+    if committed and array.sharding.device_set != set(mesh.devices.flat):
+        return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
     return array
 
 

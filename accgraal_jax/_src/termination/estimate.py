@@ -160,7 +160,7 @@ def estimate(
         steady=landing.steady,
         noise=noise,
         flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),
-        products=sum(solve.products for solve in solves) + 2,
+        products=probe.products + first.products + second.products + receding.products + 2,
     )
 
 

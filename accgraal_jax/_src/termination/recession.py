@@ -85,7 +85,7 @@ def _unless_blocked(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
 
 
 def is_unbounded(start: Point, end: Point, flat_part: Vector, D: Vector) -> Array:
-    """Whether f fell in a straight line along a flat direction, until x's rounding hid the slope."""
+    """Whether f fell in a straight line along a flat direction, until rounding hid the slope."""
 
     def terms(x0: Array, g0: Array, x: Array, v: Array, D: Array) -> tuple[Array, ...]:
         return g0 * (x0 - x), D * (x - x0) ** 2, D * (x - x0 - v) ** 2
