@@ -86,13 +86,18 @@ def learn(
     on_face: bool,
     noise: Scalar,
 ) -> tuple[Learned, Trust]:
-    """The metric and the trust radius after the move between `ends`. A gain of `noise` is none."""
+    """The metric and the trust radius after the move between `ends`.
+
+    A slope is rounding if it would gain only `noise` over a move as long as x.
+    """
     # A move that was far too long says nothing about f near x̄.
     overshot = ~accepted & ~(abs(seen.sy) <= _FAR * abs(seen.slope)) | ~jnp.isfinite(seen.delta_f)
-    # Learning from a move that was far too short for no gain would drift along a flat direction.
-    # ⟨s, M⁻¹s⟩ is slope²/decrement.
+    # Learning from a move that was far too short, on a slope that is rounding, would drift
+    # along a flat direction. ⟨s, M⁻¹s⟩ is slope²/decrement.
     stiff = vectors.ratio(seen.slope, move.decrement, 0.0) * seen.slope
-    matters = (-seen.slope > noise) | (stiff < _FAR * seen.sy)
+    matters = (-seen.slope > noise * vectors.ratio(seen.s_norm, seen.x_norm, 1.0)) | (
+        stiff < _FAR * seen.sy
+    )
     usable = ~overshot & matters & (seen.sy > 0) & (seen.lam > 0) & (seen.lam < jnp.inf)
     scale = lax.rsqrt(jnp.where(usable, seen.sy, 1))
 

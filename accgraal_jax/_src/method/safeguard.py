@@ -49,3 +49,8 @@ class Safeguard(Saved):
             idle=jnp.where(failed, 0, idle),
             window=jnp.where(doubles, 2 * self.window, self.window),
         )
+
+    def hand_over(self, wanted: Array) -> Self:
+        """To Accelerated GRAAL, ahead of its turn."""
+        idle = jnp.where(wanted & ~self.accelerated, 0, self.idle)
+        return self.replace(accelerated=self.accelerated | wanted, idle=idle)

@@ -17,12 +17,14 @@ from accgraal_jax._src.control import follow
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.vectors import Vector, add_scaled, ratio
 
+_PURE = 1e-6  # of the curvature that counts as flat
+
 
 class Solved(NamedTuple):
     solution: Vector
     image: Vector  # K·solution
     left: Vector  # M times the residual
-    curvature: Array  # ⟨left, K·left⟩, if it is flat
+    curvature: Array  # ⟨left, K·left⟩ if it is flat, or zero where that is next to nothing
     gain: Array  # Σ 1/θ over the Ritz values θ of MK, so at least 1/θ for the least
     flat: Array  # whether it stopped because K has no curvature along what is left
     finished: Array  # whether it stopped for that or because little was left
@@ -48,6 +50,7 @@ class _Iterate(NamedTuple):
     gain: Array
     p_gain: Array
     flat: Array
+    pure: Array
     products: Array
 
 
@@ -65,22 +68,29 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
     def iterate(s: _Iterate) -> _Iterate:
         Kz = K(s.z)
         zKz, zz = vectors.sums(lambda z, Kz: (z * Kz, z * z), s.z, Kz)
-        flat, beta = zKz <= flat_curvature * zz, ratio(zKz, s.zKz, 0.0)
+        beta = ratio(zKz, s.zKz, 0.0)
         p, Kp, p_gain = add_scaled(s.z, beta, s.p), add_scaled(Kz, beta, s.Kp), 1 + beta * s.p_gain
         MKp = M(Kp)
-        alpha = jnp.where(flat, 0, ratio(zKz, vectors.dot(Kp, MKp), jnp.nan))
+        alpha = ratio(zKz, vectors.dot(Kp, MKp), jnp.nan)
+        # What is left is purified for as long as that goes fast, and takes no long step.
+        pure = zKz <= _PURE * flat_curvature * zz
+        purifying = ~pure & (beta < 1 / 4) & (alpha < 3 * s.gain)
+        flat = (zKz <= flat_curvature * zz) & ~purifying
+        alpha = jnp.where(flat, 0, alpha)
         x, Kx, z = (
             add_scaled(s.x, alpha, p),
             add_scaled(s.Kx, alpha, Kp),
             add_scaled(s.z, -alpha, MKp),
         )
         return _Iterate(
-            x, Kx, z, Kz, p, Kp, zKz, s.gain + alpha * p_gain, p_gain, flat, s.products + 1
+            x, Kx, z, Kz, p, Kp, zKz, s.gain + alpha * p_gain, p_gain, flat, pure, s.products + 1
         )
 
     z = vectors.scale(ratio(1.0, size, 0.0), start)
     zeros, zero = vectors.scale(0.0, z), jnp.zeros_like(size)
-    first = _Iterate(zeros, zeros, z, zeros, zeros, zeros, zero, zero, zero, zero > 0, 0 * budget)
+    first = _Iterate(
+        zeros, zeros, z, zeros, zeros, zeros, zero, zero, zero, zero > 0, zero == 0, 0 * budget
+    )
     end = lax.while_loop(going, iterate, first)
     # Each iteration has added to x a multiple of what is flat in z. Together they make `gain`.
     drift = jnp.where(end.flat, end.gain, 0)
@@ -88,7 +98,7 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         solution=vectors.scale(size, add_scaled(end.x, -drift, end.z)),
         image=vectors.scale(size, add_scaled(end.Kx, -drift, end.Kz)),
         left=vectors.scale(size, end.z),
-        curvature=size * abs(end.zKz) * size,
+        curvature=jnp.where(end.pure, 0, size * end.zKz * size),
         gain=end.gain,
         flat=end.flat,
         finished=end.flat | is_small(end.z),

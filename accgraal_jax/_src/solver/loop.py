@@ -163,9 +163,12 @@ class Loop:
             walk.state.best.value + walk.state.penalty_value,
             walk.state.safeguard.record,
         )
+        scaled = vectors.norm(vectors.mul(run.scaling, self.method.subgradient(walk.state.best)))
+        measured = (run.energy > 0) & (not isinstance(self.problem.penalty, Coupled))
+        least = jnp.where(measured, eps**c.LEAST_FALL * scaled**2, 0)
         fell = (
-            (value < run.value - 16 * self.problem.value_eps * abs(value))
-            | (walk.fall > eps * run.energy + eps**1.5 * abs(value))
+            (value < run.value - least - 16 * self.problem.value_eps * abs(value))
+            | (walk.fall > least + eps * run.energy + eps**1.5 * abs(value))
             | (residual < run.residual)
         )
         run = run._replace(value=jnp.minimum(value, run.value), residual=residual)
@@ -181,7 +184,10 @@ class Loop:
                 patience=run.patience.replace(idle=jnp.where(fell, 0, run.patience.idle))
             )
             run = only_if(due, lambda run: self._test(run, curvature, fell), run)
-        walk = run.walk._replace(fall=jnp.zeros_like(value))
+        # Before the run gives up, Accelerated GRAAL has a turn.
+        state = run.walk.state
+        guard = state.safeguard.hand_over(2 * run.patience.idle >= c.PATIENCE)
+        walk = run.walk._replace(state=state.replace(safeguard=guard), fall=jnp.zeros_like(value))
         return run._replace(
             walk=walk, opened=walk.steps, earliest=jnp.maximum(run.earliest, walk.steps)
         )
@@ -230,13 +236,7 @@ class Loop:
         radius = jnp.maximum(
             state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)
         )
-        # Before the run gives up, Accelerated GRAAL has a turn.
-        guard = state.safeguard
-        takes_over = ~guard.accelerated & ~fell & (2 * patience.idle >= c.PATIENCE)
-        guard = guard.replace(
-            accelerated=guard.accelerated | takes_over, idle=jnp.where(takes_over, 0, guard.idle)
-        )
-        state = state.replace(trust=state.trust.replace(radius=radius), safeguard=guard)
+        state = state.replace(trust=state.trust.replace(radius=radius))
         return run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             earliest=walk.steps + found.products // 2,  # so that tests never take most of the time

@@ -20,8 +20,9 @@ MISS_ODDS = 1e-3  # of a weak direction: a random vector must shrink to this, or
 SOLVE_SHARE = 1 / 4  # of tol, that the linear solve may leave in the Newton step
 FLAT_ROUNDINGS = {32: 1, 64: 8}  # of curvature; a raw year beside an intercept has 2 in float32
 FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slope stands out
-NEARLY_FLAT = 0.03  # condition times eps; past it, a step can be short by luck
-NUDGE = 500  # roundings of x; after a smaller move, a long sum rounds as it did before
+NEARLY_FLAT = 0.03  # condition times eps; past it x is nudged further, as long sums round alike
+NUDGE = 16  # roundings of x, which show the noise along a flat direction and add little to it
+MOST_NOISE = 100  # roundings of the size of x and f; a larger jump in the gradient is a kink
 NOISE_MARGIN = 30  # one sample of the gradient's rounding can be this much too small
 HESSIAN_DRIFT = 0.1  # over the step; eˣ, x⁴ and a barrier all lose over half their curvature
 BUDGET = 200, 2  # products for one solve: so many, and so many more for each step taken
@@ -29,6 +30,7 @@ BUDGET = 200, 2  # products for one solve: so many, and so many more for each st
 # Giving up
 
 LONG_RUN = 256  # steps, after which every round is tested: a Newton step may then do better
+LEAST_FALL = 1 / 2  # of the digits of what a Jacobi step promises; at a kink, steps gain less
 PATIENCE = 40
 IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
 IDLE_IN_MOTION = 2  # and while it changes: 20 Newton steps lead out from beside any barrier
@@ -47,6 +49,7 @@ TAIL_DECAY = 0.2  # the share of its fall, in the logarithm, that a tail may mak
 BISECTIONS = 16  # on a logarithmic scale, these place that span to 0.1%
 ALL_FLAT = 1e4  # a run has gone along a flat direction if the rest is this much less, squared
 HIDDEN = 100  # roundings of x, in the gradient, can hide a slope
+ENDLESS = 1e-11  # slope over distance, past which a run need not wait for rounding to stop it
 STRAIGHT = 0.75  # f is linear if it fell by this share of what its first slope said; x² gives ½
 
 

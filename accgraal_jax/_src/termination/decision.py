@@ -53,6 +53,8 @@ def decide(
     travel = vectors.sub(point.x, origin)
     found = estimate(problem, point, H, u, preconditioner, travel, tol, patience.age)
 
+    # A faint slope shows best from a point that has converged already.
+    confirmed = ~found.blurred | (patience.error <= tol) | ~fell
     progress = fell | (found.error < patience.error / 2)
     idle = jnp.where(found.steady, c.IDLE_AT_NOISE, c.IDLE_IN_MOTION).astype(jnp.int32)
     patience = patience.replace(
@@ -61,7 +63,7 @@ def decide(
     )
     stalled = patience.idle >= c.PATIENCE
     # A Hessian that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
-    converged = (found.error <= tol) & (found.steady | stalled)
+    converged = (found.error <= tol) & (found.steady & confirmed | stalled)
     at_noise = ~progress & found.steady
     converged |= at_noise & (found.step < c.AT_NOISE[jnp.finfo(tol.dtype).bits] * tol)
     converged |= stalled & _is_zero(point, found, start.x, D)
@@ -71,15 +73,19 @@ def decide(
         pure = jnp.where(abs(flat_part) > eps**0.5 * abs(travel), flat_part, 0)
         return jnp.where(D * abs(travel) <= eps**c.COLLAPSE * abs(g0), travel, pure)
 
-    doubtful = jnp.where(converged, found.flat, ~fell | (patience.age >= c.LONG_RUN))
     mixed = jax.tree.map(with_collapsed, travel, found.flat_part, D, start.grad)
+    doubtful = jnp.where(
+        converged, vectors.largest(mixed) > 0, ~fell | (patience.age >= c.LONG_RUN)
+    )
     rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, found.flat_part, mixed)
-    in_tail, evaluations = lax.map(
-        lambda v: recession.is_in_a_tail(problem, point, origin, v, D, doubtful), rays
-    )
-    unbounded = (stalled | converged & found.flat) & recession.is_unbounded(
-        start, point, found.flat_part, D
-    )
+
+    def look_along(v: Vector) -> tuple[Array, Array]:
+        wanted = doubtful & (vectors.dot(v, found.downhill) >= 0)
+        return recession.is_in_a_tail(problem, point, origin, v, D, wanted)
+
+    in_tail, evaluations = lax.map(look_along, rays)
+    at_rest = stalled | (converged & found.flat)
+    unbounded = recession.is_unbounded(start, point, found.flat_part, D, at_rest)
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)

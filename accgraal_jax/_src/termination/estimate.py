@@ -31,6 +31,8 @@ class Estimate(NamedTuple):
     error: Array  # of `end`, relative to `error_scale`; infinite while a flat direction slopes
     step: Array  # the relative length of the Newton step, or infinite like `error`
     flat: Array  # whether some direction has no curvature, to rounding
+    downhill: Vector  # along such a direction if its slope is real, as a gradient; or zero
+    blurred: Array  # whether the rest of the gradient is so large that it could hide that slope
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
     noise: Array  # the norm of the scaled gradient's rounding
     flat_part: Vector  # of `travel`
@@ -84,7 +86,7 @@ def estimate(
     M = here.preconditioner(metric)
     weights = divide(here.scaling, error_scale(point.x, problem.x0, u, tol))
 
-    budget = c.BUDGET[0] + c.BUDGET[1] * age
+    budget, accuracy = c.BUDGET[0] + c.BUDGET[1] * age, jnp.maximum(c.SOLVE_SHARE * tol, eps)
     random = here.free(vectors.random_signs(u, 16 * age))
     chord, amplified = _each(M, here.rhs, random)
 
@@ -92,23 +94,26 @@ def estimate(
         return probe.gain * largest(amplified)
 
     def newton_task(start: Vector, probe: Solved, accuracy: Array) -> Task:
-        return Task(start, vectors.scale(probe.gain / jnp.maximum(accuracy, eps), weights), budget)
+        return Task(start, vectors.scale(ratio(probe.gain, accuracy, 0.0), weights), budget)
 
     def shrink_random(_: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
         even = jax.tree.map(lambda w: 0 * w + vectors.size(u) ** 0.5 / c.MISS_ODDS, weights)
         return Task(random, even, budget), landing
 
     def first_step(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
-        accuracy = jnp.where(done[0].flat, c.FLAT_ACCURACY, c.SOLVE_SHARE * tol)
-        return newton_task(chord, done[0], accuracy), landing
+        probe = done[0]
+        wanted = jnp.where(probe.flat, jnp.clip(c.FLAT_ACCURACY, eps, accuracy), accuracy)
+        # However short the step, it must be solved for, to show whether the Hessian lasts.
+        wanted = jnp.minimum(wanted, c.SOLVE_SHARE * probe.gain * largest(mul(weights, chord)))
+        return newton_task(chord, probe, wanted), landing
 
     def second_step(done: list[Solved], _: _Landing) -> tuple[Task, _Landing]:
         probe, first = done[:2]
         # Where rounding matters, x is also nudged, so that the gradient is sure to round afresh.
-        matters = probe.flat | (eps * condition(probe) > c.NEARLY_FLAT)
-        nudge = jnp.where(matters, jnp.minimum(c.NUDGE * eps, c.SOLVE_SHARE * tol), 0)
+        nudge = jnp.where(eps * condition(probe) > c.NEARLY_FLAT, c.SOLVE_SHARE * tol, 0)
+        nudge = jnp.where(probe.flat, c.NUDGE * eps, nudge)
         z = vectors.add_scaled(first.solution, nudge, mul(random, divide(point.x, here.scaling)))
-        end_x, xi = here.land(z)
+        end_x, xi = here.land(vectors.add_scaled(z, (~probe.flat).astype(tol.dtype), first.left))
         end, end_H = problem.expand(end_x)
         there = system.at(end, end_H, problem.penalty, u)
 
@@ -123,7 +128,7 @@ def estimate(
             steady &= _stays_held(here.held, problem.penalty, end, here.free(there.rhs), u)
         surprise = vectors.sub(vectors.sub(here.rhs, there.rhs), K_moved)
         landing = _Landing(end, xi, there.offset, surprise, steady)
-        task = newton_task(next_chord, probe, c.SOLVE_SHARE * tol)
+        task = newton_task(next_chord, probe, accuracy)
         return task._replace(budget=budget * (probe.finished & first.finished)), landing
 
     def shrink_travel(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
@@ -147,9 +152,11 @@ def estimate(
     # Where rounding could have made the second step short by luck, the first must be short too.
     step = length(first, here.offset)
     error = jnp.maximum(length(second, landing.offset), jnp.minimum(step, eps * condition(probe)))
-    sloping, noise = _is_sloping(here.rhs, probe, first, landing.surprise)
+    size = vectors.norm(divide(point.x, here.scaling)) + jnp.sqrt(abs(point.value))
+    most_noise = c.MOST_NOISE * flat_curvature * size
+    downhill, blurred, noise = _real_slope(here.rhs, probe, first, landing.surprise, most_noise)
     finished = probe.finished & first.finished & second.finished
-    known = finished & ~sloping & jnp.isfinite(landing.end.value + error)
+    known = finished & (largest(downhill) == 0) & jnp.isfinite(landing.end.value + error)
     flat_part = mul(here.scaling, receding.left)
     return Estimate(
         end=landing.end,
@@ -157,6 +164,8 @@ def estimate(
         error=jnp.where(known, error, jnp.inf),
         step=jnp.where(known, step, jnp.inf),
         flat=probe.flat,
+        blurred=blurred,
+        downhill=divide(downhill, here.scaling),
         steady=landing.steady,
         noise=noise,
         flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),
@@ -175,8 +184,10 @@ def _stays_held(held: Vector, penalty: Separable, end: Point, residual: Vector, 
     )
 
 
-def _is_sloping(rhs: Vector, probe: Solved, step: Solved, surprise: Vector) -> tuple[Array, Array]:
-    """Whether a flat direction has a slope that is real, and the size of the gradient's noise.
+def _real_slope(
+    rhs: Vector, probe: Solved, step: Solved, surprise: Vector, most_noise: Array
+) -> tuple[Vector, Array, Array]:
+    """The estimate's `downhill`, `blurred` and `noise`.
 
     A slope is real if it comes out alike at both ends of the step. Rounding may push all entries
     the same way, and a direction that is not quite flat picks up some slope from the others.
@@ -184,14 +195,18 @@ def _is_sloping(rhs: Vector, probe: Solved, step: Solved, surprise: Vector) -> t
     # What either solve leaves over is flat. The Newton step's points along the slope, if any.
     along = vectors.scale(ratio(1.0, largest(step.left), 0.0), step.left)
     along = vectors.where(step.flat, along, probe.left)
-    slope, slope_noise, left, noise, yy, yKy = vectors.sums(
-        lambda n, r, e, y, Ky: (n * r, n * e, abs(r), abs(e), y * y, y * Ky),
+    slope, slope_noise, left, noise, yy, yKy, nn = vectors.sums(
+        lambda n, r, e, y, Ky: (n * r, n * e, abs(r), abs(e), y * y, y * Ky, n * n),
         *(along, vectors.sub(rhs, step.image), surprise, probe.solution, probe.image),
     )
     tilt = jnp.sqrt(ratio(yy, yKy, 0.0) * probe.curvature / vectors.size(rhs))
     excuse = jnp.where(step.flat, 0, jnp.minimum(tilt, 1 / c.NOISE_MARGIN)) * left
-    excuse += c.NOISE_MARGIN * max(1, vectors.size(rhs) ** 0.5 / 2) * abs(slope_noise)
-    return (probe.flat | step.flat) & (abs(slope) > excuse), noise
+    rounding = c.NOISE_MARGIN * max(1, vectors.size(rhs) ** 0.5 / 2) * abs(slope_noise)
+    excuse += jnp.minimum(rounding, most_noise * jnp.sqrt(nn))
+    real = (probe.flat | step.flat) & (abs(slope) > excuse)
+    blur = c.MOST_NOISE * c.eps(nn.dtype) * largest(rhs) * jnp.sqrt(nn)
+    blurred = probe.flat & (abs(slope_noise) < blur)
+    return jax.tree.map(lambda n: jnp.where(real, jnp.sign(slope) * n, 0), along), blurred, noise
 
 
 def _each(operator: Operator, *inputs: Vector) -> list[Vector]:

@@ -84,7 +84,7 @@ def _unless_blocked(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
     return jnp.where((l1 > 0) | jnp.isfinite(jnp.where(v > 0, upper, lower)), 0, v)
 
 
-def is_unbounded(start: Point, end: Point, flat_part: Vector, D: Vector) -> Array:
+def is_unbounded(start: Point, end: Point, flat_part: Vector, D: Vector, at_rest: Array) -> Array:
     """Whether f fell in a straight line along a flat direction, until rounding hid the slope."""
 
     def terms(x0: Array, g0: Array, x: Array, v: Array, D: Array) -> tuple[Array, ...]:
@@ -93,4 +93,5 @@ def is_unbounded(start: Point, end: Point, flat_part: Vector, D: Vector) -> Arra
     promised, travel, curved = vectors.sums(terms, start.x, start.grad, end.x, flat_part, D)
     fall, eps = start.value - end.value, c.eps(travel.dtype)
     straight = (fall >= c.STRAIGHT * promised) & (fall > c.NOISE_MARGIN * eps * abs(start.value))
-    return straight & (c.ALL_FLAT * curved < travel) & (fall < c.HIDDEN * eps * travel)
+    far = fall < jnp.maximum(c.HIDDEN * eps * at_rest.astype(fall.dtype), c.ENDLESS) * travel
+    return straight & far & (c.ALL_FLAT * curved < travel)
