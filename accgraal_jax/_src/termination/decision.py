@@ -53,8 +53,8 @@ def decide(
     travel = vectors.sub(point.x, origin)
     found = estimate(problem, point, H, u, preconditioner, travel, tol, patience.age)
 
-    # A faint slope shows best from a point that has converged already.
-    confirmed = ~found.blurred | (patience.error <= tol) | ~fell
+    # A faint slope can hide from one test, so then two must pass.
+    confirmed = ~found.blurred | (patience.error <= tol)
     progress = fell | (found.error < patience.error / 2)
     idle = jnp.where(found.steady, c.IDLE_AT_NOISE, c.IDLE_IN_MOTION).astype(jnp.int32)
     patience = patience.replace(
@@ -64,7 +64,7 @@ def decide(
     stalled = patience.idle >= c.PATIENCE
     # A Hessian that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
     converged = (found.error <= tol) & (found.steady & confirmed | stalled)
-    at_noise = ~progress & found.steady
+    at_noise = ~progress & found.steady & ~found.flat
     converged |= at_noise & (found.step < c.AT_NOISE[jnp.finfo(tol.dtype).bits] * tol)
     converged |= stalled & _is_zero(point, found, start.x, D)
 

@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
     step: Array  # the relative length of the Newton step, or infinite like `error`
     flat: Array  # whether some direction has no curvature, to rounding
     downhill: Vector  # along such a direction if its slope is real, as a gradient; or zero
-    blurred: Array  # whether the rest of the gradient is so large that it could hide that slope
+    blurred: Array  # whether its faint curvature or the rest of the gradient could hide that slope
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
     noise: Array  # the norm of the scaled gradient's rounding
     flat_part: Vector  # of `travel`
@@ -205,7 +205,7 @@ def _real_slope(
     excuse += jnp.minimum(rounding, most_noise * jnp.sqrt(nn))
     real = (probe.flat | step.flat) & (abs(slope) > excuse)
     blur = c.MOST_NOISE * c.eps(nn.dtype) * largest(rhs) * jnp.sqrt(nn)
-    blurred = probe.flat & (abs(slope_noise) < blur)
+    blurred = probe.flat & ((abs(slope_noise) < blur) | (probe.curvature > 0))
     return jax.tree.map(lambda n: jnp.where(real, jnp.sign(slope) * n, 0), along), blurred, noise
 
 
