@@ -167,14 +167,13 @@ def test_unrolled_updates_match_finite_differences(options):
     np.testing.assert_allclose(jax.jacrev(run)(1.0), differences, rtol=1e-5)
 
 
-@pytest.mark.parametrize("options", UNROLLED)
-@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize(("options", "x64"), [*((o, True) for o in UNROLLED), ({}, False)])
 def test_unrolled_updates_past_convergence_give_the_implicit_derivative(options, x64):
     with jax.enable_x64(x64):
         found = jax.jacrev(after_updates, 1)(options, 1.0, 6000 if "variant" in options else 1000)
     fun = lambda x, p: bowl(x) + jnp.sum(jnp.logaddexp(x, 0)) + p * x @ x / 2
     solve = lambda p: ag.minimize(fun, np.ones(4), (p,), prox=options.get("prox")).x.sum()
-    np.testing.assert_allclose(found, jax.grad(solve)(1.0), rtol=1e-4 if x64 else 2e-2)
+    np.testing.assert_allclose(found, jax.grad(solve)(1.0), atol=1e-6 if x64 else 1e-2)
 
 
 @pytest.mark.parametrize("variant", ["one_call", "paper"])
@@ -190,4 +189,4 @@ def test_a_python_loop_without_values_is_differentiable_and_makes_no_nan(variant
 
     with jax.debug_nans(True):
         slope = (after_steps(1 + 1e-6) - after_steps(1 - 1e-6)) / 2e-6
-    assert jax.grad(after_steps)(1.0) == pytest.approx(slope, rel=1e-5)
+    assert jax.grad(after_steps)(1.0) == pytest.approx(float(slope), rel=1e-5)

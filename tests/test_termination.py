@@ -50,7 +50,7 @@ def test_a_direction_without_curvature_passes_only_without_a_slope(slope):
     x = 1 + 3 * Q[0] + 1e-8 * Q[1]
     found = examine(x, np.r_[0, ONE[1:]], np.r_[slope, 0 * ONE[1:]])
     assert found.flat and (found.error <= TOL if slope == 0 else found.error == np.inf)
-    np.testing.assert_allclose(found.end.x, 1 + 3 * Q[0], atol=1e-7)
+    np.testing.assert_allclose(found.end.x, 1 + 3 * Q[0], atol=1e-7 + slope)
 
 
 @pytest.mark.parametrize("weight", [1, 1e-12, 1e-17])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.control import detach
 from accgraal_jax._src.method.penalty import Separable, is_held
 from accgraal_jax._src.method.segment import Point, Segment, bounded
 from accgraal_jax._src.metric import Dense, Learned
@@ -47,7 +48,9 @@ def query(
         d = metric.descend_within(slope, *room)
     norm, decrement = vectors.sums(lambda d, g: (abs(d), -d * g), d, slope)
     descends = (decrement >= 0) & (norm < jnp.inf)
-    t = jnp.minimum(trust.step, vectors.ratio(trust.radius, norm, 0.0))
+    t = vectors.ratio(
+        trust.radius, jnp.where(trust.step * norm > trust.radius, norm, 0), trust.step
+    )
     d = jax.tree.map(lambda d: jnp.where(descends, t * d, 0), d)
     x_tilde = vectors.add_scaled(x_bar, 1.0, d)
     if penalty is not None:
@@ -90,6 +93,7 @@ def learn(
 
     A slope is rounding if it would gain only `noise` over a move as long as x.
     """
+    metric, trust, move, ends, seen = detach((metric, trust, move, ends, seen), seen.is_settling)
     # A move that was far too long says nothing about f near x̄.
     overshot = ~accepted & ~(abs(seen.sy) <= _FAR * abs(seen.slope)) | ~jnp.isfinite(seen.delta_f)
     # Learning from a move that was far too short, on a slope that is rounding, would drift

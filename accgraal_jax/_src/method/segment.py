@@ -49,7 +49,11 @@ class Segment(NamedTuple):
     @property
     def is_rounding(self) -> Array:
         """Whether the step is so short that its size adapts to noise, and so may be unstable."""
-        return _is_short(self.s_norm, self.x_norm, 2 / 3)
+        return _is_short(self.s_norm, self.x_norm, float(jnp.finfo(self.sy.dtype).eps) ** 0.8)
+
+    @property
+    def is_settling(self) -> Array:
+        return _is_settling(self.s_norm, self.x_norm)
 
 
 def measure(
@@ -97,8 +101,7 @@ def measure(
         h_rise = h.end_value - h.start_value + 4 * eps * (abs(h.end_value) + totals[9])
         delta_f = jnp.minimum(delta_f, f_slope + sy - B + h_rise)
 
-    # Near the minimiser these ratios have huge, erratic derivatives that say nothing of x.
-    B, yy, uG, GG = detach((abs(B), yy, uG, GG), _is_short(s_norm, x_norm, 1 / 3))
+    B, yy, uG, GG = detach((abs(B), yy, uG, GG), _is_settling(s_norm, x_norm))
     return Segment(
         slope=slope,
         sy=sy,
@@ -112,9 +115,13 @@ def measure(
     )
 
 
-def _is_short(s_norm: Array, x_norm: Array, digits: float) -> Array:
-    limits = jnp.finfo(s_norm.dtype)
-    return s_norm <= float(limits.eps) ** digits * x_norm + float(limits.tiny) ** 0.4
+def _is_settling(s_norm: Array, x_norm: Array) -> Array:
+    """Near the minimiser, step sizes have huge, erratic derivatives that say nothing of x."""
+    return _is_short(s_norm, x_norm, 6 * float(jnp.finfo(s_norm.dtype).eps) ** (1 / 3))
+
+
+def _is_short(s_norm: Array, x_norm: Array, share: float) -> Array:
+    return s_norm <= share * x_norm + float(jnp.finfo(s_norm.dtype).tiny) ** 0.4
 
 
 def scaled(factor: Scalar, lam: Array) -> Array:

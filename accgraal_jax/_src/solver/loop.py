@@ -42,6 +42,7 @@ class Run(NamedTuple):
     opened: Array  # the step at which this round began
     earliest: Array  # and before which it may not end
     hessian_step: Array  # and at which the Hessian was last formed
+    skips: Array  # whether this round takes no steps
     short: Array  # the relative length of a step that calls for the termination test
     extra_evals: Array  # beyond one a step
     products: Array
@@ -79,7 +80,7 @@ class Loop:
         if self.gtol is not None or history is not None:
             grad_norm = vectors.norm(self._first_residual(state))
         x_norm = vectors.norm1(start.x)
-        walk = Walk(state, paper, count, zero, zero + jnp.inf, x_norm, grad_norm, history)
+        walk = Walk(state, paper, count, zero, zero, zero + jnp.inf, x_norm, grad_norm, history)
         finite = jnp.isfinite(start.value) & jnp.isfinite(vectors.norm1(start.grad))
         status = jnp.where(finite, self._status_by_steps(walk), Status.BAD_START)
         status = jnp.where(binding.is_valid(self.problem.penalty), status, Status.BAD_BOUNDS)
@@ -96,6 +97,7 @@ class Loop:
             opened=count,
             earliest=count,
             hessian_step=count,
+            skips=(zero == 0) & (self.refresher.opens(state) and self._looks(state)),
             short=zero + self._first_short(state),
             extra_evals=count + 1,
             products=count,
@@ -120,7 +122,6 @@ class Loop:
         length = jnp.maximum(_SHORTEST_ROUND, (run.patience.age + run.opened) // 2)
         if refresher.feeds(state):
             length = jnp.int32(2 + 0.8 * refresher.cost)
-        opening = (run.opened == 0) & (refresher.opens(state) and self._looks(state))
         floor = 0.0 if self.tol is None else self.tol**2 * vectors.norm1(self.problem.x0)
 
         def is_short(walk: Walk) -> Array:
@@ -130,13 +131,17 @@ class Loop:
             relative = jnp.maximum(
                 jnp.where(walk.fall > 0, relative, 0), 2 * c.eps(run.short.dtype)
             )
-            return (walk.steps > run.earliest) & (walk.s_norm <= relative * (walk.x_norm + floor))
+            short = walk.s_norm <= relative * (walk.x_norm + floor)
+            if self.tol is not None and state.metric is not None:
+                # A step along a flat direction is long, but gains nothing.
+                short |= abs(walk.slope) < c.eps(relative.dtype) / 16 * walk.fall
+            return short & (walk.steps > run.earliest)
 
         def is_over(walk: Walk) -> Array:
             # Until x has moved, a new Hessian would be the old one.
             longest = jnp.where(walk.fall > 0, length, jnp.maximum(length, _SHORTEST_ROUND))
             return (
-                opening
+                run.skips
                 | is_short(walk)
                 | (walk.steps >= jnp.maximum(run.opened + longest, run.earliest))
             )
@@ -153,7 +158,7 @@ class Loop:
         new = run._replace(
             walk=walk, status=self._status_by_steps(walk), extra_evals=run.extra_evals + extra
         )
-        short = is_short(walk)
+        short = is_short(walk) | (run.skips & (run.opened > 0))
         return only_if(self.is_active(new) & is_over(walk), lambda r: self._review(r, short), new)
 
     def _review(self, run: Run, short: Array) -> Run:
@@ -171,7 +176,9 @@ class Loop:
             | (walk.fall > least + eps * run.energy + eps**1.5 * abs(value))
             | (residual < run.residual)
         )
-        run = run._replace(value=jnp.minimum(value, run.value), residual=residual)
+        run = run._replace(
+            value=jnp.minimum(value, run.value), residual=residual, skips=jnp.zeros_like(run.skips)
+        )
         if self._looks(walk.state):
             run, curvature = self._look(run)
         if self.tol is None:
@@ -220,7 +227,7 @@ class Loop:
         unheld = state.replace(trust=state.trust.replace(radius=jnp.inf + state.trust.radius))
         step = vectors.sub(self.method.quasi_newton_query(unheld)[0], state.best.x)
         scale = error_scale(state.best.x, self.problem.x0, u, self.tol)
-        return vectors.largest(vectors.divide(step, scale)) <= run.short
+        return (vectors.largest(vectors.divide(step, scale)) <= run.short) | ~run.unique
 
     def _test(self, run: Run, curvature: Curvature, fell: Array) -> Run:
         assert self.tol is not None
@@ -231,7 +238,8 @@ class Loop:
         )
         # The pure method keeps the Newton step only as its last.
         slack = jnp.where(walk.state.metric is None, -jnp.inf, 100 * eps**2 * run.energy)
-        slack = jnp.where(status == Status.SUCCESS, jnp.finfo(slack.dtype).max, slack)
+        close = (status == Status.SUCCESS) | (found.steady & (found.error <= self.tol))
+        slack = jnp.where(close, jnp.finfo(slack.dtype).max, slack)
         state, outcome = self.method.consider(walk.state, found.end, found.xi, slack=slack)
         radius = jnp.maximum(
             state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)
@@ -240,6 +248,8 @@ class Loop:
         return run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             earliest=walk.steps + found.products // 2,  # so that tests never take most of the time
+            # Newton steps do not drift along a flat direction, so they finish the job.
+            skips=found.flat & found.steady & jnp.isfinite(found.error) & outcome.accepted,
             status=status,
             error=found.error,
             unique=~found.flat,

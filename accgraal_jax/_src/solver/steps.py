@@ -25,7 +25,8 @@ class Walk(NamedTuple):
     paper: PaperState | None
     steps: Array
     fall: Array  # of F in this round, by the gradients where values are too coarse
-    s_norm: Array  # of the last step
+    slope: Array  # along the last step
+    s_norm: Array
     x_norm: Array
     grad_norm: Array | None  # kept only for `gtol` and the history
     history: History | None
@@ -93,6 +94,7 @@ def take(walk: Walk, state: OneCallState, outcome: Outcome, kind: Step) -> Walk:
         state=state,
         steps=walk.steps + 1,
         fall=walk.fall + _fall(outcome),
+        slope=outcome.seen.slope,
         s_norm=outcome.seen.s_norm,
         x_norm=jnp.where(outcome.accepted, outcome.seen.x_norm, walk.x_norm),
         grad_norm=grad_norm,

@@ -154,7 +154,7 @@ def estimate(
     error = jnp.maximum(length(second, landing.offset), jnp.minimum(step, eps * condition(probe)))
     size = vectors.norm(divide(point.x, here.scaling)) + jnp.sqrt(abs(point.value))
     most_noise = c.MOST_NOISE * flat_curvature * size
-    downhill, blurred, noise = _real_slope(here.rhs, probe, first, landing.surprise, most_noise)
+    downhill, blurred, noise = _real_slope(M, here.rhs, probe, first, landing.surprise, most_noise)
     finished = probe.finished & first.finished & second.finished
     known = finished & (largest(downhill) == 0) & jnp.isfinite(landing.end.value + error)
     flat_part = mul(here.scaling, receding.left)
@@ -185,7 +185,7 @@ def _stays_held(held: Vector, penalty: Separable, end: Point, residual: Vector, 
 
 
 def _real_slope(
-    rhs: Vector, probe: Solved, step: Solved, surprise: Vector, most_noise: Array
+    M: Operator, rhs: Vector, probe: Solved, step: Solved, surprise: Vector, most_noise: Array
 ) -> tuple[Vector, Array, Array]:
     """The estimate's `downhill`, `blurred` and `noise`.
 
@@ -193,8 +193,9 @@ def _real_slope(
     the same way, and a direction that is not quite flat picks up some slope from the others.
     """
     # What either solve leaves over is flat. The Newton step's points along the slope, if any.
-    along = vectors.scale(ratio(1.0, largest(step.left), 0.0), step.left)
-    along = vectors.where(step.flat, along, probe.left)
+    along, bend = vectors.where(step.flat, (step.left, step.K_left), (probe.left, probe.K_left))
+    scale = jnp.where(step.flat, ratio(1.0, largest(step.left), 0.0), 1)
+    along = vectors.scale(scale, vectors.sub(along, M(bend)))  # flatter by one more iteration
     slope, slope_noise, left, noise, yy, yKy, nn = vectors.sums(
         lambda n, r, e, y, Ky: (n * r, n * e, abs(r), abs(e), y * y, y * Ky, n * n),
         *(along, vectors.sub(rhs, step.image), surprise, probe.solution, probe.image),
