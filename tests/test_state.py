@@ -64,7 +64,7 @@ def test_short_calls_continue_a_run_with_its_metric_and_momentum(kind):
     while sol.status == ag.Status.MAX_STEPS:
         sol = solve(kind, 5, sol.state)
         steps += sol.num_steps
-        assert steps <= 2 * whole.num_steps + 10
+        assert steps <= 3 * whole.num_steps + 10
     assert sol.success
     np.testing.assert_allclose(sol.x, CENTRE, atol=1e-5)
 

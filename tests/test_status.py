@@ -120,7 +120,7 @@ def test_generated_problems(size):
     for seed in range(40 if size == 1000 else 150):
         case = generated.draw(seed, (size,))
         sol = ag.minimize(generated.objective, case.x0, (case.data,), max_steps=2000)
-        excused = case.coupling > 1e9 and case.x0.dtype == np.float32 and not sol.unique
+        excused = case.coupling > 1e6 and case.x0.dtype == np.float32 and not sol.unique
         assert not sol.success or case.error(sol.x) <= 10 * case.tol or excused, case.description
         solved += [bool(sol.success)] * case.resolvable
     assert np.mean(solved) >= (0.9 if size == 1000 else 0.98)

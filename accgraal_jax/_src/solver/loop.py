@@ -126,7 +126,8 @@ class Loop:
 
         def is_short(walk: Walk) -> Array:
             # Without the Hessian, the error is more steps long the more steps the run has taken.
-            steps_long = 1 if refresher.feeds(state) and refresher.is_exact else 1 + walk.steps // 4
+            age = run.patience.age + walk.steps
+            steps_long = 1 if refresher.feeds(state) and refresher.is_exact else 1 + age // 4
             relative = run.short / jnp.asarray(steps_long).astype(run.short.dtype)
             relative = jnp.maximum(
                 jnp.where(walk.fall > 0, relative, 0), 2 * c.eps(run.short.dtype)
@@ -173,7 +174,7 @@ class Loop:
         least = jnp.where(measured, eps**c.LEAST_FALL * scaled**2, 0)
         fell = (
             (value < run.value - least - 16 * self.problem.value_eps * abs(value))
-            | (walk.fall > least + eps * run.energy + eps**1.5 * abs(value))
+            | (walk.fall > least + eps * run.energy + 100 * eps**2 * abs(value))
             | (residual < run.residual)
         )
         run = run._replace(
@@ -236,8 +237,8 @@ class Loop:
         status, found, patience, evaluations = decide(
             self.problem, self.start, walk.state.best, curvature, self.tol, patience, fell
         )
-        # The pure method keeps the Newton step only as its last.
-        slack = jnp.where(walk.state.metric is None, -jnp.inf, 100 * eps**2 * run.energy)
+        # The pure method keeps the Newton step only as its last, or if its own steps get nowhere.
+        slack = jnp.where(fell & (walk.state.metric is None), -jnp.inf, 100 * eps**2 * run.energy)
         close = (status == Status.SUCCESS) | (found.steady & (found.error <= self.tol))
         slack = jnp.where(close, jnp.finfo(slack.dtype).max, slack)
         state, outcome = self.method.consider(walk.state, found.end, found.xi, slack=slack)

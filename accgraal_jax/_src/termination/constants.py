@@ -23,6 +23,7 @@ FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slo
 NEARLY_FLAT = 0.03  # condition times eps; past it x is nudged further, as long sums round alike
 NUDGE = 16  # roundings of x, which show the noise along a flat direction and add little to it
 MOST_NOISE = 100  # roundings of the size of x and f; a larger jump in the gradient is a kink
+LEAST_BIAS = 1e-6  # of that most; fainter noise means that no large terms cancel to leave a bias
 NOISE_MARGIN = 30  # one sample of the gradient's rounding can be this much too small
 HESSIAN_DRIFT = 0.1  # over the step; eˣ, x⁴ and a barrier all lose over half their curvature
 BUDGET = 200, 2  # products for one solve: so many, and so many more for each step taken
@@ -33,10 +34,11 @@ LONG_RUN = 256  # steps, after which every round is tested: a Newton step may th
 LEAST_FALL = 1 / 2  # of the digits of what a Jacobi step promises; at a kink, steps gain less
 PATIENCE = 40
 IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
-IDLE_IN_MOTION = 2  # and while it changes: 20 Newton steps lead out from beside any barrier
+IDLE_IN_MOTION = 2  # and while it changes or f slopes: 20 rounds lead away from any barrier
 AT_NOISE = {32: 0, 64: 10}  # tols of Newton step pass once rounding stops progress; not in float32,
 # where that would be 0.3%
 ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale
+ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 
 # No minimiser
 

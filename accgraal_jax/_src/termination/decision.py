@@ -56,7 +56,8 @@ def decide(
     # A faint slope can hide from one test, so then two must pass.
     confirmed = ~found.blurred | (patience.error <= tol)
     progress = fell | (found.error < patience.error / 2)
-    idle = jnp.where(found.steady, c.IDLE_AT_NOISE, c.IDLE_IN_MOTION).astype(jnp.int32)
+    still = found.steady & (vectors.largest(found.downhill) == 0)
+    idle = jnp.where(still, c.IDLE_AT_NOISE, c.IDLE_IN_MOTION).astype(jnp.int32)
     patience = patience.replace(
         idle=jnp.where(progress, 0, patience.idle + idle),
         error=jnp.where(progress, found.error, patience.error),
@@ -102,5 +103,5 @@ def _is_zero(point: Point, found: Estimate, x0: Vector, D: Vector) -> Array:
 
     size, start_size = vectors.sums(terms, point.x, found.end.x, x0, D)
     limit = (c.ZERO_ROUNDINGS * c.eps(size.dtype)) ** 2 * jnp.maximum(abs(point.value), start_size)
-    lost = size <= jnp.minimum(limit, (c.NOISE_MARGIN * found.noise) ** 2)
+    lost = size <= jnp.minimum(limit, (c.ZERO_NOISE * found.noise) ** 2)
     return lost & found.steady & jnp.isfinite(found.error)

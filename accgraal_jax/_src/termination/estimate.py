@@ -90,11 +90,15 @@ def estimate(
     random = here.free(vectors.random_signs(u, 16 * age))
     chord, amplified = _each(M, here.rhs, random)
 
+    def gain(probe: Solved) -> Array:
+        """How much longer than M makes it a step can be. Where all is flat, that is unknown."""
+        return jnp.where(probe.gain > 0, probe.gain, 1)
+
     def condition(probe: Solved) -> Array:
         return probe.gain * largest(amplified)
 
     def newton_task(start: Vector, probe: Solved, accuracy: Array) -> Task:
-        return Task(start, vectors.scale(ratio(probe.gain, accuracy, 0.0), weights), budget)
+        return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights), budget)
 
     def shrink_random(_: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
         even = jax.tree.map(lambda w: 0 * w + vectors.size(u) ** 0.5 / c.MISS_ODDS, weights)
@@ -104,7 +108,7 @@ def estimate(
         probe = done[0]
         wanted = jnp.where(probe.flat, jnp.clip(c.FLAT_ACCURACY, eps, accuracy), accuracy)
         # However short the step, it must be solved for, to show whether the Hessian lasts.
-        wanted = jnp.minimum(wanted, c.SOLVE_SHARE * probe.gain * largest(mul(weights, chord)))
+        wanted = jnp.minimum(wanted, c.SOLVE_SHARE * gain(probe) * largest(mul(weights, chord)))
         return newton_task(chord, probe, wanted), landing
 
     def second_step(done: list[Solved], _: _Landing) -> tuple[Task, _Landing]:
@@ -202,9 +206,11 @@ def _real_slope(
     )
     tilt = jnp.sqrt(ratio(yy, yKy, 0.0) * probe.curvature / vectors.size(rhs))
     excuse = jnp.where(step.flat, 0, jnp.minimum(tilt, 1 / c.NOISE_MARGIN)) * left
-    rounding = c.NOISE_MARGIN * max(1, vectors.size(rhs) ** 0.5 / 2) * abs(slope_noise)
-    excuse += jnp.minimum(rounding, most_noise * jnp.sqrt(nn))
-    real = (probe.flat | step.flat) & (abs(slope) > excuse)
+    most_noise *= jnp.sqrt(nn)
+    bias = max(1, vectors.size(rhs) ** 0.5 / 2)
+    margin = c.NOISE_MARGIN * jnp.where(abs(slope_noise) > c.LEAST_BIAS * most_noise, bias, 1)
+    excuse += jnp.minimum(margin.astype(nn.dtype) * abs(slope_noise), most_noise)
+    real = (probe.flat | step.flat) & ~(abs(slope) <= excuse)
     blur = c.MOST_NOISE * c.eps(nn.dtype) * largest(rhs) * jnp.sqrt(nn)
     blurred = probe.flat & ((abs(slope_noise) < blur) | (probe.curvature > 0))
     return jax.tree.map(lambda n: jnp.where(real, jnp.sign(slope) * n, 0), along), blurred, noise
