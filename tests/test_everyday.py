@@ -39,7 +39,8 @@ def test_a_slice_of_the_generator(first):
 
 
 def test_the_reference_can_tell_a_wrong_answer():
-    model = everyday.draw(1, (20,))
+    models = (everyday.draw(seed, (20,)) for seed in range(1, 999, 2))
+    model = next(m for m in models if "squares, plain" in m.description and m.l1 is None)
     sol = model.solve()
     assert reference.judge(model, sol.replace(x=1.001 * sol.x))[0] == "false"
 

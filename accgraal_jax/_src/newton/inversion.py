@@ -26,7 +26,7 @@ def invert(hessian: Array, scaling: Array) -> Array:
     """
     size, index = len(hessian), jnp.arange(len(hessian))
     # A sum over many rows of data carries many roundings.
-    noise = size**0.5 * float(jnp.finfo(hessian.dtype).eps) ** 0.85
+    noise = 300 * size**0.5 * float(jnp.finfo(hessian.dtype).eps)
     A = scaling[:, None] * (hessian + hessian.T) / 2 * scaling[None, :]
 
     def eliminate(count: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:

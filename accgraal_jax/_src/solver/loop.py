@@ -155,7 +155,7 @@ class Loop:
             return (self._status_by_steps(walk) == RUNNING) & (walk.steps < last) & ~is_over(walk)
 
         walk = Stepper(self.problem, self.method, run.energy).run(run.walk, going)
-        extra = (walk.steps - run.walk.steps) * (walk.paper is not None)
+        extra = (walk.steps - run.walk.steps) * int(walk.paper is not None)
         new = run._replace(
             walk=walk, status=self._status_by_steps(walk), extra_evals=run.extra_evals + extra
         )
@@ -249,8 +249,8 @@ class Loop:
         return run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             earliest=walk.steps + found.products // 2,  # so that tests never take most of the time
-            # Newton steps do not drift along a flat direction, so they finish the job.
-            skips=found.flat & found.steady & jnp.isfinite(found.error) & outcome.accepted,
+            # Newton steps go on while they work. They do not drift along a flat direction.
+            skips=outcome.accepted & (close | (state.residual < walk.state.residual / 2)),
             status=status,
             error=found.error,
             unique=~found.flat,

@@ -1,5 +1,6 @@
 """A tqdm bar, fed from compiled code."""
 
+import threading
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ class Bar:
         self._tqdm = extras.require("tqdm.auto", "progress").tqdm
         self._options = {"unit": unit, "total": total}
         self._open: Any = None
+        self._lock = threading.Lock()  # each device calls back from its own thread
 
     def advance(self, count: Array, **figures: Array) -> None:
         jax.debug.callback(self._advance, count, figures)
@@ -23,10 +25,12 @@ class Bar:
         jax.debug.callback(self._close, after)
 
     def _advance(self, count: Array, figures: dict[str, Array]) -> None:
-        if self._open is None:
-            self._open = self._tqdm(**self._options)
-        self._open.set_postfix({k: f"{float(v):.6g}" for k, v in figures.items()}, refresh=False)
-        self._open.update(int(count))
+        postfix = {name: f"{float(figure):.6g}" for name, figure in figures.items()}
+        with self._lock:
+            if self._open is None:
+                self._open = self._tqdm(**self._options)
+            self._open.set_postfix(postfix, refresh=False)
+            self._open.update(int(count))
 
     def _close(self, _: Array) -> None:
         if self._open is not None:

@@ -133,11 +133,11 @@ def estimate(
         surprise = vectors.sub(vectors.sub(here.rhs, there.rhs), K_moved)
         landing = _Landing(end, xi, there.offset, surprise, steady)
         task = newton_task(next_chord, probe, accuracy)
-        return task._replace(budget=budget * (probe.finished & first.finished)), landing
+        return task._replace(budget=jnp.where(probe.finished & first.finished, budget, 0)), landing
 
     def shrink_travel(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
         start, wanted = here.free(divide(travel, here.scaling)), done[0].flat
-        return Task(start, vectors.scale(1 / c.MISS_ODDS, weights), budget * wanted), landing
+        return Task(start, vectors.scale(1 / c.MISS_ODDS, weights), jnp.where(wanted, budget, 0)), landing
 
     xi = point.grad if isinstance(problem.penalty, Coupled) else None
     stages = shrink_random, first_step, second_step, shrink_travel

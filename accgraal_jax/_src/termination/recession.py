@@ -64,7 +64,7 @@ def is_in_a_tail(
         count, ahead, behind = carry[:3]
         faded = ahead <= c.NOISE_MARGIN * rounding + eps**c.AHEAD * behind
         recedes = (count < 2) | (faded & (behind > c.ONE_SIDED * level(0 * behind)))
-        return wanted & moves & (count <= last) & (ahead >= -c.NOISE_MARGIN * rounding) & recedes
+        return wanted & moves & (count <= last) & (ahead >= -c.NOISE_MARGIN * flat * vv) & recedes
 
     zero = jnp.zeros_like(vv)
     start: tuple[Array, ...] = (
