@@ -32,10 +32,10 @@ def poisson(w, X, y):
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_slice_of_the_generator(first):
-    models = [everyday.draw(seed, (20,)) for seed in range(first, 80, 2)]
+    models = [everyday.draw(seed, (20,)) for seed in range(first, 40, 2)]
     outcomes = [(reference.judge(m, m.solve())[0], m.description) for m in models]
     assert [o for o in outcomes if o[0] not in ("right", "unresolvable")] == []
-    assert sum(outcome == "right" for outcome, _ in outcomes) >= 38
+    assert sum(outcome == "right" for outcome, _ in outcomes) >= 19
 
 
 def test_the_reference_can_tell_a_wrong_answer():

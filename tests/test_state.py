@@ -34,8 +34,10 @@ def valley(x, centre=CENTRE):
     return jnp.sum(jnp.cosh(jnp.cumsum(x - centre)))
 
 
-def solve(kind, steps, state=None, centre=CENTRE):
-    return ag.minimize(valley, np.zeros(4), (centre,), max_steps=steps, state=state, **KINDS[kind])
+def solve(kind, steps, state=None, centre=CENTRE, **more):
+    return ag.minimize(
+        valley, np.zeros(4), (centre,), max_steps=steps, state=state, **KINDS[kind], **more
+    )
 
 
 def opened(kind, target):
@@ -60,11 +62,11 @@ def assert_holds(method, x, metric):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_short_calls_continue_a_run_with_its_metric_and_momentum(kind):
-    whole, sol, steps = solve(kind, 10_000), solve(kind, 5), 5
+    whole, sol, steps = solve(kind, 10_000, gtol=1e-7), solve(kind, 5, gtol=1e-7), 5
     while sol.status == ag.Status.MAX_STEPS:
-        sol = solve(kind, 5, sol.state)
+        sol = solve(kind, 5, sol.state, gtol=1e-7)
         steps += sol.num_steps
-        assert steps <= 3 * whole.num_steps + 10
+        assert steps <= 1.5 * whole.num_steps + 10
     assert sol.success
     np.testing.assert_allclose(sol.x, CENTRE, atol=1e-5)
 

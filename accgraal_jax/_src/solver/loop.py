@@ -234,7 +234,7 @@ class Loop:
         assert self.tol is not None
         walk, eps = run.walk, c.eps(self.tol.dtype)
         patience = run.patience.replace(age=self._age(run))
-        status, found, patience, evaluations = decide(
+        status, unique, found, patience, evaluations = decide(
             self.problem, self.start, walk.state.best, curvature, self.tol, patience, fell
         )
         # The pure method keeps the Newton step only as its last, or if its own steps get nowhere.
@@ -253,7 +253,7 @@ class Loop:
             skips=outcome.accepted & (close | (state.residual < walk.state.residual / 2)),
             status=status,
             error=found.error,
-            unique=~found.flat,
+            unique=unique,
             patience=patience.replace(age=run.patience.age),
             short=run.short * jnp.clip(self.tol / found.error, 0.03, 0.3),
             extra_evals=run.extra_evals + evaluations - 1,

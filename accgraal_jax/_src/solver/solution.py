@@ -62,7 +62,7 @@ class Solution(Saved):
         status: A `Status` value.
         error: The estimated relative error in x, in `tol`'s terms, at the last termination test.
             Infinite if there was none, as with `gtol` alone.
-        unique: False if that test found f flat at x in some direction.
+        unique: False if that test found f flat at x in some direction, to the dtype's precision.
         num_steps: Steps taken in this call.
         num_evals: Evaluations of `fun` and its gradient in this call.
         num_hvps: Hessian-vector products made beside those evaluations.

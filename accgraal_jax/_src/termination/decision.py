@@ -30,6 +30,7 @@ class Curvature(NamedTuple):
 
 class Decision(NamedTuple):
     status: Array
+    unique: Array
     estimate: Estimate
     patience: Patience
     evaluations: Array
@@ -65,16 +66,21 @@ def decide(
     stalled = patience.idle >= c.PATIENCE
     # A Hessian that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
     converged = (found.error <= tol) & (found.steady & confirmed | stalled)
-    at_noise = ~progress & found.steady & ~found.flat
-    converged |= at_noise & (found.step < c.AT_NOISE[jnp.finfo(tol.dtype).bits] * tol)
-    converged |= stalled & _is_zero(point, found, start.x, D)
+    converged |= ~progress & _is_zero(point, found, start.x, D)
+    nearly = found.step < c.AT_NOISE[jnp.finfo(tol.dtype).bits] * tol
+    at_noise = ~converged & ~progress & found.steady & ~found.flat & nearly
+    converged |= at_noise
 
-    def with_collapsed(travel: Array, flat_part: Array, D: Array, g0: Array) -> Array:
-        """The Jacobi scaling hides a tail in which whole entries have lost their curvature."""
+    # The Jacobi scaling hides a tail in which whole entries have lost their curvature.
+    def without_collapsed(D: Array, travel: Array, g0: Array) -> Array:
+        return jnp.where(D * abs(travel) <= eps**c.COLLAPSE * abs(g0), 0, D)
+
+    def mix(travel: Array, flat_part: Array, D: Array) -> Array:
         pure = jnp.where(abs(flat_part) > eps**0.5 * abs(travel), flat_part, 0)
-        return jnp.where(D * abs(travel) <= eps**c.COLLAPSE * abs(g0), travel, pure)
+        return jnp.where(D == 0, travel, pure)
 
-    mixed = jax.tree.map(with_collapsed, travel, found.flat_part, D, start.grad)
+    lasting = jax.tree.map(without_collapsed, D, travel, start.grad)
+    mixed = jax.tree.map(mix, travel, found.flat_part, lasting)
     doubtful = jnp.where(
         converged, vectors.largest(mixed) > 0, ~fell | (patience.age >= c.LONG_RUN)
     )
@@ -82,7 +88,7 @@ def decide(
 
     def look_along(v: Vector) -> tuple[Array, Array]:
         wanted = doubtful & (vectors.dot(v, found.downhill) >= 0)
-        return recession.is_in_a_tail(problem, point, origin, v, D, wanted)
+        return recession.is_in_a_tail(problem, point, origin, v, lasting, wanted)
 
     in_tail, evaluations = lax.map(look_along, rays)
     at_rest = stalled | (converged & found.flat)
@@ -90,8 +96,9 @@ def decide(
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
+    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + 1
     return Decision(
-        status.astype(jnp.int32), found, patience, jnp.sum(evaluations, dtype=jnp.int32) + 1
+        status.astype(jnp.int32), ~(found.flat | at_noise), found, patience, evaluations
     )
 
 

@@ -137,7 +137,9 @@ def estimate(
 
     def shrink_travel(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
         start, wanted = here.free(divide(travel, here.scaling)), done[0].flat
-        return Task(start, vectors.scale(1 / c.MISS_ODDS, weights), jnp.where(wanted, budget, 0)), landing
+        return Task(
+            start, vectors.scale(1 / c.MISS_ODDS, weights), jnp.where(wanted, budget, 0)
+        ), landing
 
     xi = point.grad if isinstance(problem.penalty, Coupled) else None
     stages = shrink_random, first_step, second_step, shrink_travel
