@@ -261,7 +261,7 @@ class Loop:
         )
 
     def _status_by_steps(self, walk: Walk) -> Array:
-        runaway = walk.x_norm > float(jnp.finfo(walk.x_norm.dtype).max) ** 0.5
+        runaway = jnp.minimum(walk.x_norm, walk.s_norm) > jnp.finfo(walk.fall.dtype).max ** 0.5
         status = jnp.where(runaway & (walk.fall > 0), Status.NO_MINIMISER, RUNNING)
         if self.gtol is not None and walk.grad_norm is not None:
             status = jnp.where(walk.grad_norm <= self.gtol, Status.SMALL_GRADIENT, status)

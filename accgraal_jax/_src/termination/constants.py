@@ -33,7 +33,9 @@ BUDGET = 200, 2  # products for one solve: so many, and so many more for each st
 LONG_RUN = 256  # steps, after which every round is tested: a Newton step may then do better
 LEAST_FALL = 1 / 2  # of the digits of what a Jacobi step promises; at a kink, steps gain less
 PATIENCE = 40
-IDLE_  # Once rounding has stopped progress, a step of this many tols passes, as needing more precision.
+IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
+IDLE_IN_MOTION = 2  # and while it changes or f slopes: 20 rounds lead away from any barrier
+# Once rounding has stopped progress, a step of this many tols passes, as needing more precision.
 # That serves rare levels of a factor in float64. In float32 it would be off by over 1%.
 AT_NOISE = {32: 0, 64: 50}
 ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale
