@@ -248,7 +248,9 @@ class Loop:
         state = state.replace(trust=state.trust.replace(radius=radius))
         return run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
-            earliest=walk.steps + found.products // 2,  # so that tests never take most of the time
+            # A costly test is not repeated at once.
+            earliest=walk.steps
+            + jnp.minimum(found.products, 2 * _SHORTEST_ROUND + patience.age) // 2,
             # Newton steps go on while they work. They do not drift along a flat direction.
             skips=outcome.accepted & (close | (state.residual < walk.state.residual / 2)),
             status=status,

@@ -13,6 +13,7 @@ DEFAULT_TOL = {32: 3e-4, 64: 1e-6}  # within reach up to condition numbers of 1e
 LOOSEST_TOL = 0.01  # further out, a Newton step is too poor a measure of the error
 LEAST_BORROWED = 0.01  # of x's size, for a small entry: weak curvature overstates its unit
 BORROWED_ROUNDINGS = 1e3  # but it borrows enough that tol spans this many of x's roundings
+SOLVE_BORROWED = 1e-3  # the linear solve is not limited by rounding, so there it borrows less
 
 # The error estimate
 
@@ -36,8 +37,8 @@ PATIENCE = 40
 IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
 IDLE_IN_MOTION = 2  # and while it changes or f slopes: 20 rounds lead away from any barrier
 # Once rounding has stopped progress, a step of this many tols passes, as needing more precision.
-# That serves rare levels of a factor in float64. In float32 it would be off by over 1%.
-AT_NOISE = {32: 0, 64: 50}
+# That serves rare levels of a factor in float64. In float32 it would be off by 0.3%.
+AT_NOISE = {32: 0, 64: 10}
 ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale
 ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 

@@ -110,5 +110,5 @@ def _is_zero(point: Point, found: Estimate, x0: Vector, D: Vector) -> Array:
 
     size, start_size = vectors.sums(terms, point.x, found.end.x, x0, D)
     limit = (c.ZERO_ROUNDINGS * c.eps(size.dtype)) ** 2 * jnp.maximum(abs(point.value), start_size)
-    lost = size <= jnp.minimum(limit, (c.ZERO_NOISE * found.noise) ** 2)
+    lost = size <= jnp.minimum(vectors.size(x0) * limit, (c.ZERO_NOISE * found.noise) ** 2)
     return lost & found.steady & jnp.isfinite(found.error)

@@ -49,10 +49,11 @@ class _Landing(NamedTuple):
     steady: Array
 
 
-def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, condition: Scalar = 1.0) -> Vector:
+def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, least: Scalar = 1.0) -> Vector:
     """What `tol` is relative to: an entry's own size, plus that of x in the entry's unit.
 
-    The floor from the start lets a minimiser at zero be reached.
+    A small entry borrows less of that, but `least` of it or more. The floor from the start lets a
+    minimiser at zero be reached.
     """
     size = jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, x0)
     span, scaled_span = largest(size), largest(divide(size, u))
@@ -84,7 +85,7 @@ def estimate(
     eps, flat_curvature = c.eps(tol.dtype), c.flat_curvature(tol.dtype, problem.has_hessian)
     here = system.at(point, H, problem.penalty, u)
     M = here.preconditioner(metric)
-    weights = divide(here.scaling, error_scale(point.x, problem.x0, u, tol))
+    weights = divide(here.scaling, error_scale(point.x, problem.x0, u, tol, c.SOLVE_BORROWED))
 
     budget, accuracy = c.BUDGET[0] + c.BUDGET[1] * age, jnp.maximum(c.SOLVE_SHARE * tol, eps)
     random = here.free(vectors.random_signs(u, 16 * age))
@@ -147,7 +148,9 @@ def estimate(
     solves, landing = krylov.solve_in_turn(here.K, M, stages, blank, flat_curvature)
     probe, first, second, receding = solves
 
-    scale = error_scale(point.x, problem.x0, u, tol, condition(probe))
+    roundings = c.BORROWED_ROUNDINGS + c.NOISE_MARGIN * condition(probe)
+    least = jnp.clip(eps * roundings / tol, c.LEAST_BORROWED, 1)
+    scale = error_scale(point.x, problem.x0, u, tol, least)
 
     def length(step: Solved, offset: Vector) -> Array:
         unsolved = jnp.where(step.flat, 0, probe.gain)
