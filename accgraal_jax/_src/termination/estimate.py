@@ -58,11 +58,6 @@ def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, least: Scalar = 1.
     size = jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, x0)
     span, scaled_span = largest(size), largest(divide(size, u))
     tiny = jnp.finfo(span.dtype).tiny ** 0.75
-    least = jnp.clip(
-        c.eps(span.dtype) * (c.BORROWED_ROUNDINGS + c.NOISE_MARGIN * condition) / tol,
-        c.LEAST_BORROWED,
-        1,
-    )
 
     def scale(size: Array, u: Array) -> Array:
         whole = jnp.minimum(span, u * scaled_span)
