@@ -1,1 +1,1 @@
-"""`minimize` and `sweep`: the loop, the verdict and the derivative around the method."""
+"""`minimize` and `sweep`: the loop and the derivative around the method."""
