@@ -16,3 +16,10 @@ if jax.__version_info__ < (0, 11):  # there, the older code generator takes a th
 def float32():
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    """Each compiled program holds hundreds of memory maps, of which Linux allows 65,530."""
+    yield
+    jax.clear_caches()

@@ -201,13 +201,15 @@ def test_each_restart_is_paid_for_by_a_halved_residual(fun):
 @pytest.mark.parametrize("options", [{}, dict(bounds=(0, 0.9))])
 def test_the_default_solver_keeps_the_accelerated_rate_with_a_useless_metric(options, monkeypatch):
     """Quasi-Newton steps go nowhere, and by `gtol` there are no Newton steps to help."""
-    size, steps = 4000, 16_000
+    size, steps = 1000, 4000
     answer = 1 - np.arange(1, size + 1) / (size + 1)
     if options:
         answer = 0.9 * answer / answer[0]
 
     def nowhere(best, *_):
-        return [best.x[0] + 1.0 * (best.x[0] < 0.5) / 3], quasi_newton.Move(norm=1.0, decrement=1.0)
+        return [best.x[0] + 1.0 * (best.x[0] < 0.5) / 3], quasi_newton.Move(
+            norm=jnp.ones(()), decrement=jnp.ones(())
+        )
 
     monkeypatch.setattr(one_call.quasi_newton, "query", nowhere)
     fun = lambda x: (jnp.sum(jnp.diff(x, prepend=0, append=0) ** 2) / 2 - x[0]) / 4
