@@ -18,7 +18,7 @@ def float32():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def release_programs():
     """Each compiled program holds hundreds of memory maps, of which Linux allows 65,530."""
     yield
