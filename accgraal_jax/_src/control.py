@@ -49,3 +49,8 @@ def detach(tree: T, where: Array | None = None) -> T:
         return stopped if where is None else jnp.where(where, stopped, leaf)
 
     return jax.tree.map(cut, tree)
+
+
+def is_eager(*values: object) -> bool:
+    """Whether the values are known, and no `jax.jit` is recording what is done with them."""
+    return known(values, lax.neg(0))

@@ -25,6 +25,7 @@ class Problem:
     value_eps: float  # the precision in which the objective computes its value
     work: Work
     has_hessian: bool  # whether JAX can differentiate the gradient
+    lanes: int = 1  # the problems that are solved in step with this one, itself included
 
     def evaluate(self, x: Vector) -> Point:
         value, grad = jax.value_and_grad(self.smooth)(x)

@@ -28,8 +28,10 @@ class Saved(Record, base=True):
     Pickles find it in `accgraal_jax.saved`, so that it can move between private modules.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, saved: bool = True) -> None:
         super().__init_subclass__()
+        if not saved:
+            return
         SAVED_CLASSES[cls.__name__] = cls
         jax.export.register_pytree_node_serialization(
             cls,

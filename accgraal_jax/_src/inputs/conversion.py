@@ -10,10 +10,11 @@ import numpy as np
 from accgraal_jax._src.inputs.static import is_traceable
 
 
-def as_arrays(tree: Any, name: str, saturates: bool = False) -> Any:
+def as_arrays(tree: Any, name: str, saturates: bool = False, lazy: bool = False) -> Any:
     """Replace lists of numbers, pandas objects and the like by arrays in JAX's dtypes.
 
     With `saturates`, as for bounds, a number beyond the dtype's range is as good as infinite.
+    With `lazy`, arrays keep their dtype, so that a memory map is not read.
     """
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -35,7 +36,7 @@ def as_arrays(tree: Any, name: str, saturates: bool = False) -> Any:
             return jnp.asarray(leaf)
         array = _as_numbers(leaf, where)
         if not saturates:
-            return _narrow(array, where)
+            return array if lazy else _narrow(array, where)
         with np.errstate(over="ignore"):
             return array.astype(jax.dtypes.canonicalize_dtype(float))
 

@@ -1,5 +1,6 @@
 """A diagonal metric, which undoes differences of unit between the unknowns."""
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -10,7 +11,9 @@ from accgraal_jax._src import vectors
 from accgraal_jax._src.records import Saved
 from accgraal_jax._src.vectors import Vector
 
-_TRUSTED_FACTOR = 10
+# A rough diagonal harms where scales are even, so it overrules only on strong evidence:
+_FAR = 100  # times off, for one entry
+_MIXED = 20  # times off, typically, and then it stands for every entry
 
 
 class Secant(NamedTuple):
@@ -54,13 +57,14 @@ class Diagonal(Saved):
 def revise_diagonal(diagonal: Vector, estimate: Vector) -> Vector:
     """Overrule the entries that are far from a rough estimate, keeping the overall size."""
     logs = jax.tree.map(lambda d, e: jnp.log(d) - jnp.log(e), diagonal, estimate)
-    typical = jnp.exp(vectors.sums(lambda log: (log,), logs)[0] / vectors.size(diagonal))
+    totals = vectors.sums(lambda log: (log, log * log), logs)
+    mean, square = (total / vectors.size(diagonal) for total in totals)
+    far = jnp.where(square - mean**2 > math.log(_MIXED) ** 2, 0, math.log(_FAR))
 
-    def revise(d: Array, e: Array) -> Array:
-        e = typical * e
-        return jnp.where((d < e / _TRUSTED_FACTOR) | (d > e * _TRUSTED_FACTOR), e, d)
+    def revise(d: Array, e: Array, log: Array) -> Array:
+        return jnp.where(abs(log - mean) > far, jnp.exp(mean) * e, d)
 
-    return jax.tree.map(revise, diagonal, estimate)
+    return jax.tree.map(revise, diagonal, estimate, logs)
 
 
 def learn_diagonal(diagonal: Vector, pair: Secant) -> Vector:

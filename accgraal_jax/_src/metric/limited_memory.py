@@ -1,11 +1,14 @@
 """The limited-memory BFGS metric in compact form, for many unknowns."""
 
 import operator
+from dataclasses import fields
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+from jax.scipy.linalg import cho_solve
 
 from accgraal_jax._src import precision, vectors
 from accgraal_jax._src.metric.diagonal import Secant, learn_diagonal, revise_diagonal
@@ -93,9 +96,12 @@ class LimitedMemory(Saved):
 
     def apply(self, v: Vector) -> Vector:
         p = precision.times(self.R_inverse, _project(self.S, v))
-        w = vectors.mul(self.diagonal, vectors.sub(v, _combine(p, self.Y)))
+        w = self.apply_initial(vectors.sub(v, _combine(p, self.Y)))
         q = precision.times(self.R_inverse.T, p - _project(self.Y, w))
         return vectors.add_scaled(w, 1.0, _combine(q, self.S))
+
+    def apply_initial(self, v: Vector) -> Vector:
+        return vectors.mul(self.diagonal, v)
 
     def descend_within(self, slope: Vector, lower: Vector, upper: Vector) -> Vector:
         """A quasi-Newton move of the free variables and a diagonal move of those at a limit.
@@ -106,6 +112,28 @@ class LimitedMemory(Saved):
         free = jax.tree.map(lambda d, low, high: (low < d) & (d < high), plain, lower, upper)
         full = self.apply(jax.tree.map(lambda free, r: jnp.where(free, -r, 0), free, slope))
         return jax.tree.map(jnp.where, free, full, plain)
+
+
+class Factored(LimitedMemory, saved=False):
+    """Once a Hessian has been factorised, its inverse stands for D. A run saves only the rest."""
+
+    factor: Array  # Cholesky's, as Lᵀ: LAPACK reads by columns, and would otherwise copy it
+    is_formed: Array
+
+    @classmethod
+    def around(cls, metric: LimitedMemory) -> Self:
+        size, dtype = vectors.size(metric.diagonal), metric.R_inverse.dtype
+        return cls(**vars(metric), factor=jnp.zeros((size, size), dtype), is_formed=jnp.bool(False))
+
+    def without_factor(self) -> LimitedMemory:
+        return LimitedMemory(**{f.name: getattr(self, f.name) for f in fields(LimitedMemory)})
+
+    def apply_initial(self, v: Vector) -> Vector:
+        def solve(v: Vector) -> Vector:
+            flat, unravel = ravel_pytree(v)
+            return unravel(cho_solve((self.factor.T, True), flat))
+
+        return lax.cond(self.is_formed, solve, super().apply_initial, v)
 
 
 def _project(rows: Vector, v: Vector) -> Array:

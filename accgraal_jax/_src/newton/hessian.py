@@ -8,32 +8,34 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.control import follow
 from accgraal_jax._src.newton.inversion import flat_pivot
 from accgraal_jax._src.newton.linearisation import Operator
-from accgraal_jax._src.newton.work import Work
 from accgraal_jax._src.vectors import Vector
 
 PROBES = 8
-_MOST_ENTRIES = 2**23  # of the objective's intermediate values, over the columns formed together
+_MOST_ENTRIES = 2**21  # of the objective's intermediate values, over the columns formed together
 
 
-def matrix(H: Operator, x: Vector, work: Work) -> Array:
+def matrix(H: Operator, x: Vector, entries: float) -> Array:
+    """One product makes about so many `entries` of intermediate values."""
     flat, unravel = ravel_pytree(x)
     size = flat.size
+    batches = min(size, math.ceil(size * entries / _MOST_ENTRIES))
     # XLA would lift products with a constant out of the loop, whether or not they are needed.
-    identity = follow(jnp.eye(size, dtype=flat.dtype), flat) + 0 * flat[None, :]
-    columns = jax.vmap(lambda v: vectors.ravel(H(unravel(v))), 1, 1)
-    batches = min(size, math.ceil(size * work.entrywise / _MOST_ENTRIES))
+    index = jnp.arange(size) + jnp.isnan(flat)
+
+    def rows(numbers: Array) -> Array:
+        units = (index[:, None] == numbers[None, :]).astype(flat.dtype)
+        return jax.vmap(lambda v: vectors.ravel(H(unravel(v))), 1, 0)(units)
+
     if batches <= 1:
-        return columns(identity)
-    padded = jnp.pad(identity, ((0, -size % batches), (0, 0))).reshape(batches, -1, size)
-    return lax.map(lambda rows: columns(rows.T).T, padded).reshape(-1, size)[:size]
+        return rows(jnp.arange(size))
+    numbers = jnp.arange(size + -size % batches).reshape(batches, -1)
+    return lax.map(rows, numbers).reshape(-1, size)[:size]
 
 
 def diagonal_of(hessian: Array, like: Vector) -> Vector:
-    on_diagonal = jnp.where(jnp.eye(len(hessian), dtype=bool), abs(hessian), 0)
-    return ravel_pytree(like)[1](jnp.sum(on_diagonal, axis=0))
+    return ravel_pytree(like)[1](abs(jnp.diagonal(hessian)))
 
 
 def estimate_diagonal(H: Operator, scaling: Vector, seed: Array) -> Vector:
@@ -45,7 +47,7 @@ def estimate_diagonal(H: Operator, scaling: Vector, seed: Array) -> Vector:
 
     def probe(count: Array, carry: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
         u, D = carry
-        response = H(vectors.mul(u, vectors.random_signs(u, seed + count)))
+        response = H(jax.tree.map(jnp.copysign, u, vectors.random_signs(u, seed + count)))
         opens_group = (count <= 4) & (count % 2 == 0)
         D = jax.tree.map(
             lambda D, r, u: jnp.maximum(jnp.where(opens_group, 0, D), abs(r) / u), D, response, u

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import precision
-from accgraal_jax._src.control import follow
 
 
 def flat_pivot(dtype: Any) -> float:
@@ -34,11 +33,21 @@ def invert(hessian: Array, scaling: Array) -> Array:
         k = jnp.argmax(remaining)
         pivot, here = abs(remaining[k]), index == k
         row = jnp.concatenate([A[k], here.astype(A.dtype)]) - precision.times(rows[:, k], rows)
+        # Once the Schur complement is noise, only its diagonal is kept, so that nothing grows.
+        row = jnp.where((remaining[k] > noise) | (jnp.arange(2 * size) >= size), row, 0)
         row *= lax.rsqrt(jnp.where(pivot > noise, pivot, flat_pivot(A.dtype)))
         rows = lax.dynamic_update_index_in_dim(rows, row, count, 0)
         return rows, jnp.where(here, -jnp.inf, remaining - row[:size] ** 2)
 
     diagonal = jnp.sum(jnp.where(index[:, None] == index[None, :], A, 0), axis=0)
-    start = follow((jnp.tile(jnp.zeros_like(A), 2), diagonal), A)
+    start = jnp.tile(0 * A, 2), diagonal
     root = lax.fori_loop(0, size, eliminate, start)[0][:, size:] * scaling[None, :]
     return precision.times(root.T, root)
+
+
+def factorise(hessian: Array, scaling: Array, held: Array) -> Array:
+    """Cholesky's factor Lᵀ by LAPACK, for many unknowns. `held` entries keep only their diagonal."""
+    kept, index = jnp.where(held, 0, scaling), jnp.arange(len(held))
+    A = kept[:, None] * hessian * kept[None, :]
+    A = A.at[index, index].add(held + flat_pivot(A.dtype), unique_indices=True)
+    return lax.linalg.cholesky(A.T, symmetrize_input=False).T / scaling[None, :]

@@ -36,8 +36,11 @@ class Work(NamedTuple):
                 entrywise += max(sizes, default=0)
         return cls(entrywise, products, calls_lapack)
 
-    def hessian_cost(self, size: int) -> float:
-        """The steps that take as long as forming and inverting the Hessian."""
-        # Products gain fivefold from being done together. A step costs something whatever f does.
-        column, step = self.entrywise + self.products / 5, self.total + 3 * size**2 + 30_000
-        return 2 + size * column / step
+    def hessian_cost(self, size: int, is_dense: bool, lanes: int) -> float:
+        """The steps that take as long as forming and factorising the Hessian."""
+        # In nanoseconds, fitted on two CPU cores. Products gain fourfold from being done together.
+        evaluation = self.entrywise + 0.17 * self.products
+        step = evaluation + 4000 / lanes + (100 + 0.6 * size**2 if is_dense else 40 * size)
+        pivot = 700 / lanes + 0.3 * size**2 if is_dense else 0.01 * size**2
+        column = 0.4 * self.entrywise + 0.04 * self.products + pivot
+        return (15_000 / lanes + evaluation + size * column) / step

@@ -49,6 +49,7 @@ class Call(NamedTuple):
     max_steps: Any
     state: Any = None
     functions: Any = None
+    carry: Any = None  # of a loop that the host drives
 
     def objective(self, layout: Layout) -> Callable[[Vector], tuple[Array, Any]]:
         """`fun` on the working vector, as (value, aux)."""
@@ -64,7 +65,7 @@ class Call(NamedTuple):
         return binding.bind(self.bounds, spec, layout)
 
 
-def tidy(settings: Settings, call: Call) -> Call:
+def tidy(settings: Settings, call: Call, lazy: bool = False) -> Call:
     penalised = call.bounds is not None or call.prox is not None
     options.check(settings.variant, settings.metric, settings.memory, penalised)
     bounds, prox = binding.normalise(call.bounds, call.prox)
@@ -79,7 +80,7 @@ def tidy(settings: Settings, call: Call) -> Call:
     args = call.args if isinstance(call.args, tuple) else (call.args,)
     return call._replace(
         x0=conversion.as_start(call.x0),
-        args=conversion.as_arrays(args, "args"),
+        args=conversion.as_arrays(args, "args", lazy=lazy),
         bounds=bounds,
         prox=prox,
         **limits,
@@ -139,12 +140,14 @@ def _value_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
 def run_compiled(program: Callable[..., Any], options: Hashable, call: Call) -> Any:
     """`program(options, call)` under `jax.jit`, with only the call's arrays traced."""
     arrays, remainder = partition(call)
-    results, rest = _compile(program, options, remainder)(arrays)
+    results, rest = jitted(program, options, remainder)(arrays)
     return combine(results, rest.value)
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(program: Callable[..., Any], options: Hashable, remainder: Hashable) -> Any:
+def jitted(program: Callable[..., Any], options: Hashable, remainder: Hashable) -> Any:
+    """It takes a call's arrays, and returns the partition of the program's result."""
+
     def minimize(arrays: list[Any]) -> tuple[list[Any], Static]:
         with precision.highest():
             results, rest = partition(program(options, combine(arrays, remainder)))

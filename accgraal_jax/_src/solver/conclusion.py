@@ -24,8 +24,15 @@ from accgraal_jax._src.vectors import Vector
 Report = tuple[Vector, list[Any], Static]  # x, and the partition of (x, value, grad, aux)
 
 
+def conclude_whole(settings: Settings, call: Call, finish: run.Finish) -> Solution:
+    """With the state and the history."""
+    ending, state, history = finish
+    solution = conclude(settings, call, ending, state.method.metric)
+    return solution.replace(state=state, history=history)
+
+
 def conclude(settings: Settings, call: Call, ending: Ending, metric: Metric = None) -> Solution:
-    arrays, remainder = partition(call._replace(state=None))
+    arrays, remainder = partition(call._replace(state=None, carry=None))
     _, results, rest = _report(settings, remainder, arrays, ending, metric)
     x, value, grad, aux = combine(results, rest.value)
     return Solution(

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from accgraal_jax._src.control import known
+from accgraal_jax._src.control import is_eager, known
 from accgraal_jax._src.inputs import binding
 from accgraal_jax._src.inputs.layout import Layout
-from accgraal_jax._src.solver import arguments, run
+from accgraal_jax._src.solver import arguments, run, watched
 from accgraal_jax._src.solver.arguments import Call, Settings
-from accgraal_jax._src.solver.conclusion import conclude
+from accgraal_jax._src.solver.conclusion import conclude_whole
 from accgraal_jax._src.solver.solution import HISTORY_LIMIT, Solution
 from accgraal_jax._src.states import SolverState
 
@@ -58,7 +58,7 @@ def minimize(
         state: `sol.state` from an earlier call, to continue from. x0 then gives only the
             structure and scale. The objective may have changed.
         history: Whether to record each step in `sol.history`.
-        progress: Whether to show a tqdm bar.
+        progress: Whether to show a tqdm bar. An eager call can then be stopped with Ctrl-C.
 
     Returns:
         A `Solution`.
@@ -83,11 +83,12 @@ def minimize(
             f"at most {HISTORY_LIMIT:,}. Got {max_steps}."
         )
     options = settings, int(max_steps) if history else None, progress
-    return arguments.run_compiled(_minimize, options, arguments.traced(fun, has_aux, call))
+    call = arguments.traced(fun, has_aux, call)
+    if progress and is_eager(call):
+        return watched.minimize(options[:2], call)
+    return arguments.run_compiled(_minimize, options, call)
 
 
 def _minimize(options: tuple[Settings, int | None, bool], call: Call) -> Solution:
     settings, history_steps, progress = options
-    ending, state, history = run.solve(settings, call, history_steps, progress)
-    solution = conclude(settings, call, ending, state.method.metric)
-    return solution.replace(state=state, history=history)
+    return conclude_whole(settings, call, run.solve(settings, call, history_steps, progress))

@@ -9,97 +9,109 @@ from jax import Array
 from accgraal_jax._src import vectors
 from accgraal_jax._src.control import only_if
 from accgraal_jax._src.method.one_call import OneCall, OneCallState
-from accgraal_jax._src.method.penalty import Coupled, Penalty
-from accgraal_jax._src.metric import Dense
+from accgraal_jax._src.method.penalty import Coupled, Penalty, Separable, is_held
+from accgraal_jax._src.metric import Dense, Diagonal, Factored, LimitedMemory, Metric
 from accgraal_jax._src.newton import hessian
-from accgraal_jax._src.newton.inversion import invert
+from accgraal_jax._src.newton.inversion import factorise, invert
 from accgraal_jax._src.problem import Problem
-from accgraal_jax._src.termination.decision import Curvature
 from accgraal_jax._src.vectors import Vector
 
-_MOST_UNKNOWNS = 256  # for a Hessian as a matrix
+_MOST_INVERTED = 256  # unknowns, for the dense metric to become the inverse Hessian
+_ALWAYS_FACTORED, _MOST_FACTORED = 1024, 4096  # between them, only if the objective is as large
 # A Hessian's cost, in steps, up to which it is worth having
 _FROM_THE_START = 8
-_FOR_EVERY_TEST = 40
+_FOR_EVERY_TEST = 30
+
+
+def with_room_for_a_factor(problem: Problem, metric: Metric) -> Metric:
+    size = vectors.size(problem.x0)
+    fits = size <= min(max(_ALWAYS_FACTORED, problem.work.total**0.5), _MOST_FACTORED)
+    if isinstance(metric, LimitedMemory) and problem.has_hessian and problem.lanes == 1 and fits:
+        return Factored.around(metric)
+    return metric
 
 
 @dataclass(frozen=True)
 class Refresher:
     problem: Problem
     method: OneCall
+    kind: type  # of the metric
 
     @property
     def cost(self) -> float:
         """Of the Hessian as a matrix, in steps."""
-        size = vectors.size(self.problem.x0)
-        possible = self.problem.has_hessian and size <= _MOST_UNKNOWNS
-        return self.problem.work.hessian_cost(size) if possible else float("inf")
+        size, factored = vectors.size(self.problem.x0), self.kind is Factored
+        possible = factored or (self.problem.has_hessian and size <= _MOST_INVERTED)
+        cost = self.problem.work.hessian_cost(size, not factored, self.problem.lanes)
+        return cost if possible else float("inf")
 
-    def feeds(self, state: OneCallState) -> bool:
+    @property
+    def feeds(self) -> bool:
         """Whether the metric is to be the inverse Hessian, once the steps have cost as much."""
-        return isinstance(state.metric, Dense) and self.cost < float("inf")
+        return self.kind in (Dense, Factored) and self.cost < float("inf")
 
-    def opens(self, state: OneCallState) -> bool:
+    @property
+    def opens(self) -> bool:
         """Whether to look before the first step. A coupled prox learns its metric no other way."""
         penalty = self.problem.penalty
         if isinstance(penalty, Coupled):
-            return state.metric is not None and not penalty.is_custom
-        return self.feeds(state) and self.cost <= _FROM_THE_START
+            return self.kind is Diagonal and not penalty.is_custom
+        return self.feeds and self.cost <= _FROM_THE_START
 
     @property
     def is_exact(self) -> bool:
         """Whether every look forms the Hessian."""
-        return self.cost <= _FOR_EVERY_TEST
+        return self.cost <= _FOR_EVERY_TEST and self.kind is not Factored
 
     def refresh(
         self, state: OneCallState, u: Vector, age: Array, affordable: Array
-    ) -> tuple[OneCallState, Curvature, Array]:
-        """Also returns the products made. `u` is the last Jacobi scaling."""
+    ) -> tuple[OneCallState, Vector, Vector, Array]:
+        """From the last Jacobi scaling. Returns the Hessian's diagonal, its own, and the products."""
         problem, x, size = self.problem, state.best.x, vectors.size(state.best.x)
         H, slope = problem.expand(x)[1], self.method.subgradient(state.best)
-        coupled = isinstance(problem.penalty, Coupled)
 
-        def inverse(matrix: Array, u: Vector) -> Dense:
-            return Dense(diagonal=vectors.mul(u, u), matrix=invert(matrix, vectors.ravel(u)))
+        def form(state: OneCallState) -> tuple[OneCallState, Vector, Vector]:
+            matrix = hessian.matrix(H, state.best.x, problem.lanes * problem.work.entrywise)
+            D = hessian.diagonal_of(matrix, x)
+            exact = hessian.jacobi_scaling(D, x, slope, u)
+            if self.feeds:
+                return _adopt(state, self._inverse(state, matrix, exact)), D, exact
+            return _rescale(state, exact, problem.penalty), D, exact
 
         if self.is_exact:
-            matrix = hessian.matrix(H, x, problem.work)
-            D = hessian.diagonal_of(matrix, x)
-            u = hessian.jacobi_scaling(D, x, slope, u)
-            newton = None if coupled else inverse(matrix, u)
-            state = (
-                _adopt(state, newton) if self.feeds(state) else _rescale(state, u, problem.penalty)
-            )
-            return state, Curvature(H, D, u, newton), jnp.int32(size)
+            return *form(state), jnp.int32(size)
 
         guess = u if state.metric is None else jax.tree.map(jnp.sqrt, state.metric.diagonal)
         D = hessian.estimate_diagonal(H, guess, 16 * age + 1)
         u = hessian.jacobi_scaling(D, x, slope, guess)
-        state, products = _rescale(state, u, problem.penalty), jnp.int32(hessian.PROBES)
-        if self.feeds(state):
+        found = _rescale(state, u, problem.penalty), D, u
+        if self.feeds:
+            found = only_if(affordable, lambda found: form(found[0]), found)
+        return *found, jnp.int32(hessian.PROBES) + jnp.where(affordable & self.feeds, size, 0)
 
-            def form(state: OneCallState) -> OneCallState:
-                matrix = hessian.matrix(H, state.best.x, problem.work)
-                exact = hessian.jacobi_scaling(hessian.diagonal_of(matrix, x), x, slope, u)
-                return _adopt(state, inverse(matrix, exact))
-
-            state, products = (
-                only_if(affordable, form, state),
-                products + jnp.where(affordable, size, 0),
+    def _inverse(self, state: OneCallState, matrix: Array, u: Vector) -> Dense | Factored:
+        metric, scaling = state.metric, vectors.ravel(u)
+        if not isinstance(metric, Factored):
+            return Dense(diagonal=vectors.mul(u, u), matrix=invert(matrix, scaling))
+        held = jnp.zeros_like(scaling, bool)
+        if isinstance(self.problem.penalty, Separable):
+            x = state.best.x
+            held = vectors.ravel(
+                jax.tree.map(is_held, x, *self.problem.penalty.face(x, state.best.grad))
             )
-        return state, Curvature(H, D, u, None if coupled else state.metric), products
+        factor = factorise(matrix, scaling, held)
+        return metric.reset(vectors.mul(u, u)).replace(factor=factor, is_formed=jnp.bool(True))
 
 
-def _adopt(state: OneCallState, metric: Dense | None) -> OneCallState:
+def _adopt(state: OneCallState, metric: Dense | Factored) -> OneCallState:
     """Take the inverse Hessian as the metric."""
-    assert metric is not None
     # While the metric's size was a guess, so was the radius.
     far = 1e3 * jnp.maximum(1, vectors.norm1(state.best.x))
     radius = jnp.where(
         state.trust.step != 1, jnp.maximum(state.trust.radius, far), state.trust.radius
     )
     trust = state.trust.replace(step=jnp.ones_like(radius), radius=radius)
-    sound = jnp.isfinite(jnp.sum(metric.matrix))
+    sound = jnp.isfinite(jnp.sum(metric.matrix if isinstance(metric, Dense) else metric.factor))
     return vectors.where(sound, state.replace(metric=metric, trust=trust), state)
 
 

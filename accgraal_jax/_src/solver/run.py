@@ -18,8 +18,11 @@ from accgraal_jax._src.newton import linearisation
 from accgraal_jax._src.newton.work import Work
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver.arguments import Call, Settings
-from accgraal_jax._src.solver.loop import Loop, Run
+from accgraal_jax._src.solver.lanes import Lanes, chunk_width, chunked_under_vmap
+from accgraal_jax._src.solver.loop import Loop
 from accgraal_jax._src.solver.progress import Bar
+from accgraal_jax._src.solver.refresh import with_room_for_a_factor
+from accgraal_jax._src.solver.schedule import Run
 from accgraal_jax._src.solver.solution import History
 from accgraal_jax._src.states import SolverState
 from accgraal_jax._src.termination import constants
@@ -39,37 +42,49 @@ class Ending(NamedTuple):
     products: Array
 
 
+Finish = tuple[Ending, SolverState, History | None]
+
+
 def work_of(call: Call) -> Work:
     functions = filter(None, call.functions)
     return Work.of(op.equation for function in functions for op in function.program.operations)
 
 
-def must_not_batch(call: Call) -> bool:
-    """Batched LAPACK calls can deadlock the CPU's thread pool in JAX 0.10 and 0.11."""
-    return work_of(call).calls_lapack and jax.default_backend() == "cpu"
-
-
 def solve(
     settings: Settings, call: Call, history_steps: int | None = None, progress: bool = False
-) -> tuple[Ending, SolverState, History | None]:
+) -> Finish:
     arrays, remainder = partition(call)
 
-    def on_arrays(arrays: list[Any]) -> tuple[Ending, SolverState, History | None]:
-        return _solve(settings, combine(arrays, remainder), history_steps, progress)
+    def on_arrays(arrays: list[Any], lanes: int) -> Finish:
+        return solve_lane(settings, combine(arrays, remainder), lanes, history_steps, progress)
 
-    in_turn = jax.custom_batching.sequential_vmap
-    return (in_turn(on_arrays) if must_not_batch(call) else on_arrays)(detach(arrays))
+    def width(lanes: Lanes) -> int:
+        """Lanes that may lie on several devices stay together, if that is safe."""
+        work, size = work_of(call), Layout(call.x0, "x0").size
+        width = chunk_width(work, size, lanes.data, jax.default_backend())
+        return width if jax.device_count() == 1 or work.calls_lapack else lanes.number
+
+    return chunked_under_vmap(on_arrays, width)(detach(arrays))
 
 
-def _solve(
-    settings: Settings, call: Call, history_steps: int | None, progress: bool
-) -> tuple[Ending, SolverState, History | None]:
-    problem, saved = _pose(call), call.state
-    dtype, penalty, is_paper = (
-        vectors.real_dtype(problem.x0),
-        problem.penalty,
-        settings.variant == "paper",
-    )
+def solve_lane(
+    settings: Settings,
+    call: Call,
+    lanes: int,
+    history_steps: int | None = None,
+    progress: bool = False,
+) -> Finish:
+    loop, run = begin(settings, call, history_steps, lanes)
+    run = _with_bar(loop, run) if progress else lax.while_loop(loop.is_active, loop.advance, run)
+    return finish(loop, run)
+
+
+def begin(
+    settings: Settings, call: Call, history_steps: int | None, lanes: int
+) -> tuple[Loop, Run]:
+    problem, saved = _pose(call, lanes), call.state
+    dtype, penalty = vectors.real_dtype(problem.x0), problem.penalty
+    is_paper = settings.variant == "paper"
     metric = metrics.create(
         None if is_paper else options.metric_for(settings.metric, penalty),
         problem.x0,
@@ -82,6 +97,8 @@ def _solve(
         _check_state(saved, x, metric, settings)
         x, metric = follow(saved.method.best.x, x), saved.method.metric
         x = x if penalty is None else penalty.project(x)
+    if settings.metric == "auto" and settings.memory is None:
+        metric = with_room_for_a_factor(problem, metric)
 
     tol = call.tol
     if tol is not None or call.gtol is None:
@@ -90,14 +107,16 @@ def _solve(
     loop = Loop(
         problem=problem,
         start=problem.evaluate(x),
+        metric=metric,
         tol=tol,
         gtol=None if call.gtol is None else jnp.asarray(call.gtol).astype(dtype),
         max_steps=jnp.minimum(call.max_steps, 2**30).astype(jnp.int32),
     )
     history = None if history_steps is None else History.blank(history_steps, dtype)
-    run = follow(loop.begin(metric, is_paper, saved, history), x)
-    run = _with_bar(loop, run) if progress else lax.while_loop(loop.is_active, loop.round, run)
+    return loop, follow(loop.begin(is_paper, saved, history), x)
 
+
+def finish(loop: Loop, run: Run) -> Finish:
     state, steps = run.walk.state, run.walk.steps
     scaling = run.scaling
     if state.metric is not None and loop.method.takes_quasi_newton_steps(state.metric):
@@ -115,7 +134,7 @@ def _solve(
     return ending, loop.save(run), run.walk.history
 
 
-def _pose(call: Call) -> Problem:
+def _pose(call: Call, lanes: int) -> Problem:
     layout = Layout(call.x0, "x0")
     penalty, objective = call.penalty(layout), call.objective(layout)
 
@@ -132,6 +151,7 @@ def _pose(call: Call) -> Problem:
         value_eps=max(constants.eps(value_dtype), constants.eps(layout.dtype)),
         work=work_of(call),
         has_hessian=linearisation.has_derivative(jax.grad(smooth), x0),
+        lanes=lanes,
     )
 
 
@@ -139,7 +159,7 @@ def _with_bar(loop: Loop, run: Run) -> Run:
     bar = Bar("step")
 
     def advance(run: Run) -> Run:
-        new = loop.round(run, most_steps=10)
+        new = loop.advance(run, most_steps=10)
         bar.advance(new.walk.steps - run.walk.steps, value=new.walk.state.best.value)
         return new
 

@@ -1,4 +1,4 @@
-"""Many problems at once, in chunks that are small enough for the cache."""
+"""Many problems at once, in bounded memory."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,28 +9,24 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from accgraal_jax._src.control import detach, known
-from accgraal_jax._src.inputs import binding
+from accgraal_jax._src.control import detach, is_eager, known
+from accgraal_jax._src.inputs import binding, conversion
 from accgraal_jax._src.inputs.layout import Layout
 from accgraal_jax._src.inputs.static import Static, combine, is_traceable, partition
-from accgraal_jax._src.solver import arguments, run
+from accgraal_jax._src.solver import arguments, run, streaming
 from accgraal_jax._src.solver.arguments import Call, Settings
 from accgraal_jax._src.solver.conclusion import conclude
+from accgraal_jax._src.solver.lanes import Lanes, chunk_width, even_width, in_chunks
 from accgraal_jax._src.solver.progress import Bar
 from accgraal_jax._src.solver.run import Ending
 from accgraal_jax._src.solver.solution import Solution
-
-# The work of one step of a whole chunk: on a CPU it should stay in cache.
-_CHUNK_WORK = {"cpu": 2**20}
-_ACCELERATOR_CHUNK_WORK = 2**28
 
 
 class _Plan(NamedTuple):
     settings: Settings
     axes: tuple[int | None, ...]  # for each array of the call
-    chunk_size: int | None
+    width: int  # of a chunk
     mesh: Any  # None for one device
-    platform: str
     progress: bool
 
 
@@ -57,6 +53,9 @@ def sweep(
 ) -> Solution:
     """Solve many problems: `jax.vmap(minimize)` in bounded memory, and over several devices.
 
+    Called eagerly, it uses every core of a CPU, reads NumPy arrays and memory maps in `args` one
+    chunk at a time, and stops on Ctrl-C.
+
     The other arguments are those of `minimize`. The solution has no `state` or `history`.
 
     Args:
@@ -78,7 +77,7 @@ def sweep(
         1.00 2.00 3.00
     """
     settings = Settings(has_aux, variant, metric, memory)
-    call = arguments.tidy(settings, Call(x0, args, bounds, prox, tol, gtol, max_steps))
+    call = arguments.tidy(settings, Call(x0, args, bounds, prox, tol, gtol, max_steps), lazy=True)
     if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
         raise ValueError(f"chunk_size must be a positive integer, got {chunk_size!r}.")
     try:
@@ -103,10 +102,29 @@ def sweep(
         call = arguments.traced(fun, has_aux, call, lane)
     arrays, remainder = partition(call)
     axes += (None,) * (len(arrays) - len(axes))  # what the functions close over comes last
-    if isinstance(mesh, Mesh):
+    count, shares = counts[0], 1 if mesh is None else mesh.size
+    data = sum(np.size(a) for a, axis in zip(arrays, axes) if axis is not None) // count
+    work, platform = run.work_of(call), chosen[0].platform
+    most = chunk_width(work, Layout(lane.x0, "x0").size, data, platform)
+    most = most if chunk_size is None or (work.calls_lapack and most == 1) else chunk_size
+
+    def prepare(arrays: list[Any]) -> Call:
         call = combine([_release(array, mesh) for array in arrays], remainder)
-    plan = _Plan(settings, axes, chunk_size, mesh, chosen[0].platform, progress)
-    return arguments.run_compiled(_sweep, plan, call)
+        return call._replace(args=list(conversion.as_arrays(tuple(call.args), "args")))
+
+    if not (is_eager(arrays) and jax.process_count() == 1 and isinstance(mesh, Mesh | None)):
+        plan = _Plan(settings, axes, even_width(count, most, shares), mesh, progress)
+        return arguments.run_compiled(_sweep, plan, prepare(arrays))
+    threads = streaming.CORES if platform == "cpu" and mesh is None else 1
+    plan = _Plan(settings, axes, even_width(count, most, shares * threads), mesh, False)
+    return streaming.stream(
+        arguments.jitted(_sweep, plan, remainder),
+        lambda arrays: partition(prepare(arrays))[0],
+        list(zip(arrays, axes)),
+        min(plan.width * shares, count),
+        threads,
+        Bar("problem", count) if progress else None,
+    )
 
 
 def _array_axes(prefix: Call, call: Call) -> tuple[int | None, ...]:
@@ -135,84 +153,53 @@ def _one_lane(array: Any, axis: int | None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def _release(array: Any, mesh: Mesh) -> Any:
+def _release(array: Any, mesh: Any) -> Any:
     """Bring an array that is committed to other devices onto the mesh."""
     committed = isinstance(array, jax.Array) and known(array) and array.committed
-    if committed and array.sharding.device_set != set(mesh.devices.flat):
+    if committed and isinstance(mesh, Mesh) and array.sharding.device_set != set(mesh.devices.flat):
         return jax.device_put(array, NamedSharding(mesh, PartitionSpec()))
     return array
 
 
 def _sweep(plan: _Plan, call: Call) -> Solution:
     arrays, remainder = partition(call)
-    shared = [a if axis is None else None for a, axis in zip(arrays, plan.axes)]
-    mapped = [
-        None if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, plan.axes)
-    ]
-    count = len(jax.tree.leaves(mapped)[0])
-    bar = Bar("problem", count) if plan.progress else None
+    arrays = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, plan.axes)]
+    lanes = Lanes.split(arrays, [axis is not None for axis in plan.axes])
+    bar = Bar("problem", lanes.number) if plan.progress else None
 
     def on_device(shared: list[Any], mapped: list[Any], real: Array) -> tuple[list[Any], Static]:
-        def call_of(lane: list[Any]) -> Call:
-            return combine([s if m is None else m for s, m in zip(shared, lane)], remainder)
+        lanes = Lanes(shared, mapped)
+
+        def solve(arrays: list[Any], width: int) -> Ending:
+            call = combine(arrays, remainder)
+            if width == 1:  # an outer `vmap` must be able to change that
+                return run.solve(plan.settings, call)[0]
+            return run.solve_lane(plan.settings, call, width)[0]
+
+        def count(indices: Array, new: Array, endings: Ending) -> None:
+            if bar is not None:
+                bar.advance(jnp.sum(new & real[indices] & (endings.steps >= 0)))
 
         # A derivative is formed chunk by chunk too, and keeps nothing of one chunk for the next.
         @jax.checkpoint
         def report(lane_and_ending: tuple[list[Any], Ending]) -> tuple[list[Any], Static]:
             lane, ending = lane_and_ending
-            results, rest = partition(conclude(plan.settings, call_of(lane), ending))
+            call = combine(lanes.beside(lane), remainder)
+            results, rest = partition(conclude(plan.settings, call, ending))
             return results, Static(rest)
 
-        def solve(lane: list[Any]) -> Ending:
-            return run.solve(plan.settings, call_of(lane))[0]
-
-        width = min(_width(plan, call_of(jax.tree.map(lambda a: a[0], mapped))), len(real))
-        endings = _in_chunks(solve, detach(mapped), width, real, bar)
+        width = min(plan.width, lanes.number)
+        endings = in_chunks(solve, detach(lanes), width, count)
         return lax.map(report, (mapped, endings), batch_size=width if width > 1 else None)
 
     if plan.mesh is None:
-        results, rest = on_device(shared, mapped, jnp.ones(count, bool))
+        results, rest = on_device(*lanes, jnp.ones(lanes.number, bool))
     else:
-        results, rest = _over_devices(on_device, plan.mesh, shared, mapped, count)
+        results, rest = _over_devices(on_device, plan.mesh, *lanes, lanes.number)
     solution = combine(results, rest.value)
     if bar is not None:
         bar.close(jnp.sum(solution.status))
     return solution
-
-
-def _width(plan: _Plan, lane: Call) -> int:
-    if run.must_not_batch(lane):
-        return 1
-    size = Layout(lane.x0, "x0").size
-    work = run.work_of(lane).total + 4 * size * (10 + min(size, 256))
-    fitting = _CHUNK_WORK.get(plan.platform, _ACCELERATOR_CHUNK_WORK) / work
-    return plan.chunk_size or max(int(fitting), 1)
-
-
-def _in_chunks(
-    solve: Callable[[Any], Ending], mapped: list[Any], width: int, real: Array, bar: Bar | None
-) -> Ending:
-    """The last chunk overlaps the one before, so that all have one shape and nothing is copied."""
-    count = len(real)
-
-    def solve_chunk(_: None, number: Array) -> tuple[None, Ending]:
-        first = jnp.minimum(number * width, count - width)
-        lanes = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, width), mapped)
-        if width > 1:
-            endings = jax.vmap(solve)(lanes)
-        else:
-            endings = jax.tree.map(lambda a: a[None], solve(jax.tree.map(lambda a: a[0], lanes)))
-        if bar is not None:
-            new = first + jnp.arange(width) >= number * width
-            done = lax.dynamic_slice_in_dim(real, first, width) & (endings.steps >= 0)
-            bar.advance(jnp.sum(new & done))
-        return None, endings
-
-    def join(chunks: Array) -> Array:
-        head = chunks[:-1].reshape(-1, *chunks.shape[2:]) if len(chunks) > 1 else chunks[0, :0]
-        return jnp.concatenate([head, chunks[-1, len(head) - count :]])
-
-    return jax.tree.map(join, lax.scan(solve_chunk, None, jnp.arange(-(-count // width)))[1])
 
 
 def _over_devices(

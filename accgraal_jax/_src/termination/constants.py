@@ -11,14 +11,12 @@ import jax.numpy as jnp
 
 DEFAULT_TOL = {32: 3e-4, 64: 1e-6}  # within reach up to condition numbers of 1e3 and 1e9
 LOOSEST_TOL = 0.01  # further out, a Newton step is too poor a measure of the error
-LEAST_BORROWED = 0.01  # of x's size, for a small entry: weak curvature overstates its unit
-BORROWED_ROUNDINGS = 1e3  # but it borrows enough that tol spans this many of x's roundings
-SOLVE_BORROWED = 1e-3  # the linear solve is not limited by rounding, so there it borrows less
+UNCOUPLED = 1e-3  # the most that other entries may add to a row of K, if it stands alone
 
 # The error estimate
 
 MISS_ODDS = 1e-3  # of a weak direction: a random vector must shrink to this, or prove flat
-SOLVE_SHARE = 1 / 4  # of tol, that the linear solve may leave in the Newton step
+SOLVE_SHARE = 1 / 2  # of tol, that the linear solve may leave in the Newton step
 FLAT_ROUNDINGS = {32: 1, 64: 8}  # of curvature; a raw year beside an intercept has 2 in float32
 FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slope stands out
 NEARLY_FLAT = 0.03  # condition times eps; past it x is nudged further, as long sums round alike
@@ -36,9 +34,9 @@ LEAST_FALL = 1 / 2  # of the digits of what a Jacobi step promises; at a kink, s
 PATIENCE = 40
 IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
 IDLE_IN_MOTION = 2  # and while it changes or f slopes: 20 rounds lead away from any barrier
-# Once rounding has stopped progress, a step of this many tols passes, as needing more precision.
-# That serves rare levels of a factor in float64. In float32 it would be off by 0.3%.
-AT_NOISE = {32: 0, 64: 10}
+# Once rounding has stopped progress, a step of this many tols passes. Ten serves the rare levels
+# of a factor in float64. In float32 it would be off by 0.3%.
+AT_NOISE = {32: 1, 64: 10}
 ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale
 ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 

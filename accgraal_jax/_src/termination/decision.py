@@ -30,7 +30,6 @@ class Curvature(NamedTuple):
 
 class Decision(NamedTuple):
     status: Array
-    unique: Array
     estimate: Estimate
     patience: Patience
     evaluations: Array
@@ -64,12 +63,11 @@ def decide(
         error=jnp.where(progress, found.error, patience.error),
     )
     stalled = patience.idle >= c.PATIENCE
-    # A Hessian that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
-    converged = (found.error <= tol) & (found.steady & confirmed | stalled)
-    converged |= ~progress & _is_zero(point, found, start.x, D)
-    nearly = found.step < c.AT_NOISE[jnp.finfo(tol.dtype).bits] * tol
-    at_noise = ~converged & ~progress & found.steady & ~found.flat & nearly
-    converged |= at_noise
+    converged = (found.error <= tol) & found.steady & confirmed
+    # Where rounding stops progress, the step need only be short beside the whole of x. A Hessian
+    # that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
+    limit = jnp.where(found.steady, c.AT_NOISE[jnp.finfo(tol.dtype).bits], stalled) * tol
+    converged |= ~progress & ((found.step < limit) | _is_zero(point, found, start.x, D))
 
     # The Jacobi scaling hides a tail in which whole entries have lost their curvature.
     def without_collapsed(D: Array, travel: Array, g0: Array) -> Array:
@@ -81,9 +79,7 @@ def decide(
 
     lasting = jax.tree.map(without_collapsed, D, travel, start.grad)
     mixed = jax.tree.map(mix, travel, found.flat_part, lasting)
-    doubtful = jnp.where(
-        converged, vectors.largest(mixed) > 0, ~fell | (patience.age >= c.LONG_RUN)
-    )
+    doubtful = jnp.where(converged, vectors.largest(mixed) > 0, ~fell | ~found.steady)
     rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, found.flat_part, mixed)
 
     def look_along(v: Vector) -> tuple[Array, Array]:
@@ -97,9 +93,7 @@ def decide(
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
     evaluations = jnp.sum(evaluations, dtype=jnp.int32) + 1
-    return Decision(
-        status.astype(jnp.int32), ~(found.flat | at_noise), found, patience, evaluations
-    )
+    return Decision(status.astype(jnp.int32), found, patience, evaluations)
 
 
 def _is_zero(point: Point, found: Estimate, x0: Vector, D: Vector) -> Array:

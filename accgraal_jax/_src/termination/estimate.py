@@ -22,7 +22,7 @@ from accgraal_jax._src.newton.krylov import Solved, Task
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.vectors import Scalar, Vector, divide, largest, mul, ratio
+from accgraal_jax._src.vectors import Vector, divide, largest, mul, ratio
 
 
 class Estimate(NamedTuple):
@@ -31,6 +31,7 @@ class Estimate(NamedTuple):
     error: Array  # of `end`, relative to `error_scale`; infinite while a flat direction slopes
     step: Array  # the relative length of the Newton step, or infinite like `error`
     flat: Array  # whether some direction has no curvature, to rounding
+    unique: Array  # whether none comes near to that
     downhill: Vector  # along such a direction if its slope is real, as a gradient; or zero
     blurred: Array  # whether its faint curvature or the rest of the gradient could hide that slope
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
@@ -49,21 +50,18 @@ class _Landing(NamedTuple):
     steady: Array
 
 
-def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, least: Scalar = 1.0) -> Vector:
+def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, coupled: Vector = None) -> Vector:
     """What `tol` is relative to: an entry's own size, plus that of x in the entry's unit.
 
-    A small entry borrows less of that, but `least` of it or more. The floor from the start lets a
+    An entry that is not `coupled` to any other is a problem of its own. The floors of tol² let a
     minimiser at zero be reached.
     """
     size = jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, x0)
     span, scaled_span = largest(size), largest(divide(size, u))
-    tiny = jnp.finfo(span.dtype).tiny ** 0.75
-
-    def scale(size: Array, u: Array) -> Array:
-        whole = jnp.minimum(span, u * scaled_span)
-        return size + jnp.clip(size, least * whole, whole) + tiny
-
-    return jax.tree.map(scale, size, u)
+    whole = jax.tree.map(lambda u: jnp.minimum(span, u * scaled_span), u)
+    if coupled is not None:
+        whole = jax.tree.map(lambda w, coupled: jnp.where(coupled, w, tol**2 * w), whole, coupled)
+    return jax.tree.map(lambda s, w: s + w + jnp.finfo(s.dtype).tiny ** 0.75, size, whole)
 
 
 def estimate(
@@ -80,7 +78,7 @@ def estimate(
     eps, flat_curvature = c.eps(tol.dtype), c.flat_curvature(tol.dtype, problem.has_hessian)
     here = system.at(point, H, problem.penalty, u)
     M = here.preconditioner(metric)
-    weights = divide(here.scaling, error_scale(point.x, problem.x0, u, tol, c.SOLVE_BORROWED))
+    loose = divide(here.scaling, error_scale(point.x, problem.x0, u, tol))
 
     budget, accuracy = c.BUDGET[0] + c.BUDGET[1] * age, jnp.maximum(c.SOLVE_SHARE * tol, eps)
     random = here.free(vectors.random_signs(u, 16 * age))
@@ -91,26 +89,34 @@ def estimate(
         return jnp.where(probe.gain > 0, probe.gain, 1)
 
     def condition(probe: Solved) -> Array:
-        return probe.gain * largest(amplified)
+        """About how much K⁻¹ magnifies noise."""
+        return largest(probe.solution) * largest(amplified)
+
+    def weights(probe: Solved) -> Vector:
+        """Of a scaled step's entries. K is the identity on those that stand alone."""
+        if isinstance(problem.penalty, Coupled):
+            return loose
+        coupled = jax.tree.map(lambda y, Ky: abs(y - Ky) > c.UNCOUPLED, probe.solution, probe.image)
+        return divide(here.scaling, error_scale(point.x, problem.x0, u, tol, coupled))
 
     def newton_task(start: Vector, probe: Solved, accuracy: Array) -> Task:
-        return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights), budget)
+        return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights(probe)), budget)
 
     def shrink_random(_: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
-        even = jax.tree.map(lambda w: 0 * w + vectors.size(u) ** 0.5 / c.MISS_ODDS, weights)
+        even = jax.tree.map(lambda w: 0 * w + vectors.size(u) ** 0.5 / c.MISS_ODDS, loose)
         return Task(random, even, budget), landing
 
     def first_step(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
         probe = done[0]
         wanted = jnp.where(probe.flat, jnp.clip(c.FLAT_ACCURACY, eps, accuracy), accuracy)
         # However short the step, it must be solved for, to show whether the Hessian lasts.
-        wanted = jnp.minimum(wanted, c.SOLVE_SHARE * gain(probe) * largest(mul(weights, chord)))
+        wanted = jnp.minimum(wanted, c.SOLVE_SHARE**2 * gain(probe) * largest(mul(loose, chord)))
         return newton_task(chord, probe, wanted), landing
 
     def second_step(done: list[Solved], _: _Landing) -> tuple[Task, _Landing]:
         probe, first = done[:2]
         # Where rounding matters, x is also nudged, so that the gradient is sure to round afresh.
-        nudge = jnp.where(eps * condition(probe) > c.NEARLY_FLAT, c.SOLVE_SHARE * tol, 0)
+        nudge = jnp.where(eps * condition(probe) > c.NEARLY_FLAT, c.SOLVE_SHARE**2 * tol, 0)
         nudge = jnp.where(probe.flat, c.NUDGE * eps, nudge)
         z = vectors.add_scaled(first.solution, nudge, mul(random, divide(point.x, here.scaling)))
         end_x, xi = here.land(vectors.add_scaled(z, (~probe.flat).astype(tol.dtype), first.left))
@@ -134,7 +140,7 @@ def estimate(
     def shrink_travel(done: list[Solved], landing: _Landing) -> tuple[Task, _Landing]:
         start, wanted = here.free(divide(travel, here.scaling)), done[0].flat
         return Task(
-            start, vectors.scale(1 / c.MISS_ODDS, weights), jnp.where(wanted, budget, 0)
+            start, vectors.scale(1 / c.MISS_ODDS, loose), jnp.where(wanted, budget, 0)
         ), landing
 
     xi = point.grad if isinstance(problem.penalty, Coupled) else None
@@ -143,19 +149,15 @@ def estimate(
     solves, landing = krylov.solve_in_turn(here.K, M, stages, blank, flat_curvature)
     probe, first, second, receding = solves
 
-    roundings = c.BORROWED_ROUNDINGS + c.NOISE_MARGIN * condition(probe)
-    least = jnp.clip(eps * roundings / tol, c.LEAST_BORROWED, 1)
-    scale = error_scale(point.x, problem.x0, u, tol, least)
-
-    def length(step: Solved, offset: Vector) -> Array:
+    def length(step: Solved, offset: Vector, weights: Vector) -> Array:
         unsolved = jnp.where(step.flat, 0, probe.gain)
         moved = vectors.add_scaled(offset, 1.0, here.free(step.solution))
         entries = jax.tree.map(lambda d, z: abs(d) + unsolved * abs(z), moved, step.left)
-        return largest(divide(mul(here.scaling, entries), scale))
+        return largest(mul(weights, entries))
 
     # Where rounding could have made the second step short by luck, the first must be short too.
-    step = length(first, here.offset)
-    error = jnp.maximum(length(second, landing.offset), jnp.minimum(step, eps * condition(probe)))
+    step, rounding = length(first, here.offset, loose), eps * condition(probe)
+    error = jnp.maximum(length(second, landing.offset, weights(probe)), jnp.minimum(step, rounding))
     size = vectors.norm(divide(point.x, here.scaling)) + jnp.sqrt(abs(point.value))
     most_noise = c.MOST_NOISE * flat_curvature * size
     downhill, blurred, noise = _real_slope(M, here.rhs, probe, first, landing.surprise, most_noise)
@@ -168,6 +170,7 @@ def estimate(
         error=jnp.where(known, error, jnp.inf),
         step=jnp.where(known, step, jnp.inf),
         flat=probe.flat,
+        unique=~probe.flat & (rounding <= c.NEARLY_FLAT),
         blurred=blurred,
         downhill=divide(downhill, here.scaling),
         steady=landing.steady,

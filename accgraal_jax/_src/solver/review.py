@@ -1,0 +1,131 @@
+"""Between rounds of steps: a look at the Hessian, and perhaps the termination test."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+from accgraal_jax._src import vectors
+from accgraal_jax._src.method.one_call import OneCall
+from accgraal_jax._src.method.penalty import Coupled
+from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.problem import Problem
+from accgraal_jax._src.solver import steps
+from accgraal_jax._src.solver.schedule import SHORTEST_ROUND, Run, Schedule
+from accgraal_jax._src.solver.solution import Step
+from accgraal_jax._src.termination import constants as c
+from accgraal_jax._src.termination.decision import Curvature, decide
+from accgraal_jax._src.termination.estimate import error_scale
+from accgraal_jax._src.termination.status import RUNNING, Status
+
+
+@dataclass(frozen=True)
+class Review:
+    problem: Problem
+    method: OneCall
+    schedule: Schedule
+    start: Point
+    max_steps: Array
+
+    @property
+    def looks(self) -> bool:
+        """For the metric's sake alone, a Hessian is not worth differences of gradients."""
+        has_metric = self.schedule.refresher.kind is not type(None)
+        return self.schedule.tol is not None or (has_metric and self.problem.has_hessian)
+
+    def end_round(self, run: Run, short: Array) -> Run:
+        """`short` says whether a short step ended it."""
+        tol, run = self.schedule.tol, self._take_stock(run)
+        if self.looks:
+            run = self._look(run)
+        idle = jnp.where(run.fell, 0, run.patience.idle + (c.IDLE_AT_NOISE if tol is None else 0))
+        run = run._replace(patience=run.patience.replace(idle=idle))
+        if tol is not None:
+            due = (self._is_near(run, tol, short) | ~run.fell) & (run.walk.steps < self.max_steps)
+            return _open_round(run._replace(awaits_test=due))
+        status = jnp.where(idle >= c.PATIENCE, Status.STALLED, RUNNING)
+        return _open_round(run._replace(status=status.astype(jnp.int32)))
+
+    def _take_stock(self, run: Run) -> Run:
+        """Whether the round made progress: in F's values, by its gradients, or in the residual."""
+        state, eps = run.walk.state, c.eps(run.energy.dtype)
+        value, residual = state.best.value + state.penalty_value, state.safeguard.record
+        scaled = vectors.norm(vectors.mul(run.scaling, self.method.subgradient(state.best)))
+        measured = (run.energy > 0) & (not isinstance(self.problem.penalty, Coupled))
+        least = jnp.where(measured, eps**c.LEAST_FALL * scaled**2, 0)
+        fell = (
+            (value < run.value - least - 16 * self.problem.value_eps * abs(value))
+            | (run.walk.fall > least + eps * run.energy + 100 * eps**2 * abs(value))
+            | (residual < run.residual)
+        )
+        value = jnp.minimum(value, run.value)
+        return run._replace(value=value, residual=residual, fell=fell, skips=jnp.zeros_like(fell))
+
+    def _look(self, run: Run) -> Run:
+        walk, refresher = run.walk, self.schedule.refresher
+        forms = self.schedule.can_afford_hessian(run) | refresher.is_exact
+        state, D, u, products = refresher.refresh(walk.state, run.scaling, run.age, forms)
+        energy = vectors.sums(lambda x, D: (D * x * x,), state.best.x, D)[0]
+        return run._replace(
+            walk=steps.record(walk._replace(state=state, steps=walk.steps + 1), Step.HESSIAN),
+            diagonal=D,
+            scaling=u,
+            energy=jnp.where(jnp.isfinite(energy), energy, run.energy),
+            hessian_step=jnp.where(forms, walk.steps + 1, run.hessian_step),
+            products=run.products + products,
+        )
+
+    def _is_near(self, run: Run, tol: Array, short: Array) -> Array:
+        """Whether the test may pass. A fresh inverse Hessian knows better than the last step."""
+        if not self.schedule.is_newton:
+            return short | (run.age >= c.LONG_RUN)
+        state = run.walk.state
+        unheld = state.replace(trust=state.trust.replace(radius=jnp.inf + state.trust.radius))
+        step = vectors.sub(self.method.quasi_newton_query(unheld)[0], state.best.x)
+        scale = error_scale(state.best.x, self.problem.x0, run.scaling, tol)
+        return (vectors.largest(vectors.divide(step, scale)) <= run.short) | ~run.unique
+
+    def test(self, run: Run) -> Run:
+        walk, fell, tol = run.walk, run.fell, self.schedule.tol
+        assert tol is not None
+        eps, H = c.eps(tol.dtype), self.problem.expand(walk.state.best.x)[1]
+        metric = None if isinstance(self.problem.penalty, Coupled) else walk.state.metric
+        curvature = Curvature(H, run.diagonal, run.scaling, metric)
+        patience = run.patience.replace(age=run.age)
+        status, found, patience, evaluations = decide(
+            self.problem, self.start, walk.state.best, curvature, tol, patience, fell
+        )
+        # The pure method keeps the Newton step only as its last, or if its own steps get nowhere.
+        slack = jnp.where(fell & (walk.state.metric is None), -jnp.inf, 100 * eps**2 * run.energy)
+        close = found.steady & (jnp.minimum(found.error, found.step) <= tol)
+        close |= status == Status.SUCCESS
+        slack = jnp.where(close, jnp.finfo(slack.dtype).max, slack)
+        state, outcome = self.method.consider(walk.state, found.end, found.xi, slack=slack)
+        radius = jnp.maximum(
+            state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)
+        )
+        state = state.replace(trust=state.trust.replace(radius=radius))
+        pause = jnp.minimum(found.products, 2 * SHORTEST_ROUND + patience.age) // 2
+        tested = run._replace(
+            walk=steps.take(walk, state, outcome, Step.NEWTON),
+            awaits_test=jnp.zeros_like(fell),
+            earliest=walk.steps + pause,  # a costly test is not repeated at once
+            # Newton steps go on while they work. They do not drift along a flat direction.
+            skips=outcome.accepted & (close | (state.residual < walk.state.residual / 2)),
+            status=status,
+            error=found.error,
+            unique=found.unique,
+            patience=patience.replace(age=run.patience.age),
+            short=run.short * jnp.clip(tol / found.error, 0.03, 0.3),
+            extra_evals=run.extra_evals + evaluations - 1,
+            products=run.products + found.products,
+        )
+        return _open_round(tested)
+
+
+def _open_round(run: Run) -> Run:
+    """Before the run gives up, Accelerated GRAAL has a turn."""
+    state, count = run.walk.state, run.walk.steps
+    guard = state.safeguard.hand_over(2 * run.patience.idle >= c.PATIENCE)
+    walk = run.walk._replace(state=state.replace(safeguard=guard), fall=jnp.zeros_like(run.value))
+    return run._replace(walk=walk, opened=count, earliest=jnp.maximum(run.earliest, count))
