@@ -11,8 +11,8 @@ import optax
 
 import accgraal_jax as ag
 from examples.benchmarks import objectives, problems, report, rivals
-from examples.benchmarks.harness import interleaved
 from examples.benchmarks.solvers import jaxopt
+from examples.benchmarks.timing import interleaved
 
 GAP = 1e-10
 

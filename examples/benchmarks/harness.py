@@ -1,194 +1,180 @@
-"""Warm time to a fixed gap, with each solver stopping by its own rule."""
+"""Two races: to our default accuracy in x, and to a fixed gap in f."""
 
 import functools
-import re
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from accgraal_jax._src.termination.constants import LOOSEST_TOL
 from examples.benchmarks import solvers
 from examples.benchmarks.problems import Problem
+from examples.benchmarks.timing import count_kernels, interleaved, timed
 
+TOLS = {"float64": 1e-6, "float32": 3e-4}
 GAPS = {"float64": 1e-8, "float32": 1e-4}
-LADDER = 10 ** np.arange(2, -14.1, -0.5)
-MOST_STEPS = 20_000
+LADDER = 10 ** np.arange(2, -16.1, -0.5)
+MOST_STEPS = 50_000
 
 
 @dataclass
-class Result:
-    """`seconds` is None if the gap was not reached within the caps."""
+class Run:
+    """One solve. Errors are those of the worst lane."""
 
-    seconds: float | None = None
-    tol: float | None = None
-    evals: float | None = None
-    hvps: float = 0
-    compile_seconds: float | None = None
-    megabytes: float | None = None
-    kernels: int | None = None
-    step_kernels: int | None = None
-
-
-def timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return jax.block_until_ready(call()), time.perf_counter() - start
+    solver: str
+    tol: float
+    steps: int  # the limit
+    seconds: float
+    evals: float
+    hvps: float
+    success: bool
+    error: float  # ‖x - x*‖∞ / ‖x*‖∞
+    gap: float  # (f(x) - f*) / (f(x₀) - f*)
 
 
-def interleaved(calls: dict[str, Callable[[], Any]], seconds: float = 0.25) -> dict[str, float]:
-    """Median times, taking turns: 3 to 51 runs each, as fit into `seconds` apiece."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(51):
-        for name, call in calls.items():
-            if turn < 3 and sum(times[name]) < 8 * seconds or sum(times[name]) < seconds:
-                times[name].append(timed(call)[1])
-    return {name: float(np.median(runs)) for name, runs in times.items()}
+class Judge:
+    """Measures a point in float64, against our answer at a tight `tol`."""
 
+    def __init__(self, problem: Problem) -> None:
+        def total(x: Any, args: Any, l1: Any) -> Any:
+            return problem.fun(x, *args) + (0 if l1 is None else jnp.sum(l1 * abs(x)))
 
-def count_kernels(program: str) -> tuple[int, int]:
-    """In a compiled program, and in the body of its quasi-Newton loop if it is one of ours."""
-    computations = re.findall(r"^\S.*\{\n((?:.+\n)*?)\}", program, re.MULTILINE)
-    launched = [body for body in computations if " fusion(" in body]
-    counts = [len(re.findall(r" (?:fusion|dot|convolution|custom-call)\(", b)) for b in launched]
-    steps = [
-        n
-        for n, body in zip(counts, launched)
-        if "quasi_newton_step" in body and " while(" not in body
-    ]
-    return sum(counts), max(steps, default=0)
-
-
-def _over_lanes(
-    problem: Problem, solve: Callable[..., Any], on_host: bool = False
-) -> Callable[..., Any]:
-    if not problem.lanes:
-        return solve
-    if on_host:  # a path, one penalty at a time
-        return lambda x0, args, l1, *rest: tuple(
-            map(np.stack, zip(*(solve(x0, args, w, *rest) for w in l1)))
+        axes = 0, problem.axes, 0 if problem.is_path else None
+        self.problem, self.total = (
+            problem,
+            jax.jit(jax.vmap(total, axes) if problem.lanes else total),
         )
-    return jax.vmap(solve, (None, problem.axes, 0 if problem.is_path else None, None, None))
-
-
-def _gap_meter(problem: Problem) -> Callable[[Any], float]:
-    """The worst lane's (f(x) - f*) / (f(x₀) - f*), in float64."""
-
-    def total(x: Any, args: Any, l1: Any) -> Any:
-        return problem.fun(x, *args) + (0 if l1 is None else jnp.sum(l1 * abs(x)))
-
-    if problem.lanes:
-        total = jax.vmap(total, (0, problem.axes, 0 if problem.is_path else None))
-    total = jax.jit(total)
-    with jax.enable_x64():
-        data = jax.device_put((problem.args, problem.l1))
-        solve = jax.jit(_over_lanes(problem, solvers.ours(problem)))
-        answer = solve(problem.x0, *data, 1e-4 if problem.x0.size > 10**5 else 1e-7, MOST_STEPS)[0]
-        least = np.asarray(total(answer, *data))
-        span = np.asarray(total(np.broadcast_to(problem.x0, answer.shape), *data)) - least
-
-    def gap(x: Any) -> float:
         with jax.enable_x64():
-            gaps = (np.asarray(total(np.asarray(x, float), *data)) - least) / np.maximum(
-                span, 1e-300
+            self.data = jax.device_put((problem.args, problem.l1))
+            solve = solvers.ours(problem, "tol", sweep=bool(problem.lanes))
+            self.answer = np.asarray(solve(problem.x0, *self.data, 1e-8, MOST_STEPS)[0])
+        self.least = self._value(self.answer)
+        self.span = self._value(np.broadcast_to(problem.x0, self.answer.shape)) - self.least
+
+    def _value(self, x: np.ndarray) -> np.ndarray:
+        with jax.enable_x64():
+            return np.asarray(self.total(x, *self.data))
+
+    def _largest(self, x: np.ndarray) -> np.ndarray:
+        return abs(self.problem.identified(x)).reshape(self.problem.lanes or 1, -1).max(axis=1)
+
+    def __call__(self, x: Any) -> tuple[float, float]:
+        x = np.asarray(x, float)
+        gaps = (self._value(x) - self.least) / np.maximum(self.span, 1e-300)
+        if self.problem.bounds is None and np.nanmin(gaps, initial=0) < -1e-9:
+            raise AssertionError(f"A solver beat the reference on {self.problem.name}.")
+        errors = self._largest(x - self.answer) / self._largest(self.answer)
+        return float(np.max(errors)), float(np.max(gaps))
+
+
+class Entrant:
+    """A solver, compiled for one problem and dtype."""
+
+    def __init__(self, name: str, solve: solvers.Solve, data: Any, judge: Judge) -> None:
+        self.name, self.solve, self.data, self.judge = name, solve, data, judge
+        self.program: dict[str, float] = {}
+        if name not in solvers.ON_HOST:
+            self.solve, seconds = timed(
+                lambda: jax.jit(solve).lower(*data, *self._limits(1, 1)).compile()
             )
-        if problem.bounds is None and np.nanmin(gaps, initial=0) < -1e-9:
-            raise AssertionError(f"A solver beat the reference on {problem.name}.")
-        return float(np.max(gaps))
+            kernels, step_kernels = count_kernels(self.solve.as_text())
+            memory = self.solve.memory_analysis()
+            self.program = dict(
+                compile_seconds=seconds,
+                kernels=kernels,
+                step_kernels=step_kernels,
+                megabytes=(memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6,
+            )
+        timed(self.call(0.0, 2))
 
-    return gap
+    def _limits(self, tol: float, steps: int) -> tuple[Any, Any]:
+        return jax.device_put((np.asarray(tol, self.data[0].dtype), np.int32(steps)))
 
+    def call(self, tol: float, steps: int) -> Callable[[], Any]:
+        return functools.partial(self.solve, *self.data, *self._limits(tol, steps))
 
-def _loosest(
-    run: Callable[..., Any],
-    reached: Callable[[Any], bool],
-    ladder: np.ndarray,
-    cap: float,
-    is_ours: bool,
-) -> tuple[float, int, Any] | None:
-    """Bisect for the loosest tolerance that reaches the gap, within about `cap` seconds a run."""
-    run(0.0, 2)
-    found, low, high, steps = None, 0, len(ladder), 4
-    while low < high:
-        middle = low + (high - low) // 3  # loose runs are cheap
-        (x, counts), seconds = timed(functools.partial(run, ladder[middle], steps))
-        cut_short = np.max(counts[..., 0] if is_ours else counts) >= steps
-        if cut_short and seconds < cap and steps < MOST_STEPS:
-            steps = int(min(MOST_STEPS, steps * np.clip(1.5 * cap / seconds, 2, 30)))
-        elif reached(x):
-            found, high = (float(ladder[middle]), steps, np.asarray(counts)), middle
-        elif cut_short or seconds > cap:
-            break
-        else:
-            low = middle + 1
-    return found
+    def run(self, tol: float, steps: int) -> tuple[Run, bool]:
+        """Also returns whether the step limit cut it short."""
+        (x, evals, *rest), seconds = timed(self.call(tol, steps))
+        hvps, success = rest or (0, True)
+        counts = float(np.mean(evals)), float(np.mean(hvps)), bool(np.all(success))
+        return Run(self.name, tol, steps, seconds, *counts, *self.judge(x)), np.max(evals) >= steps
 
-
-def measure(
-    problem: Problem, dtypes: list[str], wanted: Callable[[str, str], bool], cap: float
-) -> dict[str, dict[str, Result]]:
-    """Results by dtype and solver. A solver gets `cap` seconds, or eight times ours if more."""
-    gap = _gap_meter(problem)
-    results = {}
-    for dtype in dtypes:
-        with jax.enable_x64(dtype == "float64"):
-            lineup = {name: s for name, s in solvers.lineup(problem).items() if wanted(name, dtype)}
-            results[dtype] = _compare(problem, lineup, lambda x: gap(x) <= GAPS[dtype], cap)  # noqa: B023
-    return results
+    def descend(self, cap: Callable[[list[Run]], float]) -> list[Run]:
+        """Tighten the tolerance while a run takes less than the cap, which follows the runs."""
+        runs: list[Run] = []
+        steps = 8
+        for tol in LADDER:
+            run, cut_short = self.run(tol, steps)
+            while cut_short and run.seconds < cap(runs) and steps < MOST_STEPS:
+                steps = int(steps * np.clip(1.2 * cap(runs) / run.seconds, 1.5, 8))
+                run, cut_short = self.run(tol, steps)
+            runs.append(run)
+            if cut_short or run.seconds > cap(runs):
+                break
+        return runs
 
 
-def _compare(
-    problem: Problem, lineup: dict[str, solvers.Solve], reached: Callable[[Any], bool], cap: float
-) -> dict[str, Result]:
-    data = jax.tree.map(lambda a: jnp.asarray(a, float), (problem.x0, problem.args, problem.l1))
-    results, calls, allowed = {}, {}, 20 * cap
-    for name, solve in lineup.items():
-        results[name], call = _prepare(problem, name, solve, data, reached, allowed)
-        if name == solvers.OURS:
-            allowed = cap if call is None else max(cap, 8 * timed(call)[1])
-        elif call is not None and problem.lanes and name not in solvers.NOT_PEERS:
-            allowed = min(allowed, max(cap, 3 * timed(call)[1]))  # batches are slow to lose
-        if call is not None:
-            calls[name] = call
-    for name, seconds in interleaved(calls).items():
-        results[name].seconds = seconds
-    return results
+def _loosest(runs: list[Run], measure: str, target: float) -> list[Run]:
+    """Each solver's first run that is within the target."""
+    within = [run for run in runs if getattr(run, measure) <= target]
+    return list({run.solver: run for run in reversed(within)}.values())
 
 
-def _prepare(
-    problem: Problem,
-    name: str,
-    solve: solvers.Solve,
-    data: Any,
-    reached: Callable[[Any], bool],
-    cap: float,
-) -> tuple[Result, Callable[[], Any] | None]:
-    """Compile a solver and find its tolerance. Returns the call to time, if there is one."""
+def race(
+    problem: Problem, judge: Judge, dtype: str, wanted: Callable[[str], Any]
+) -> dict[str, Any]:
+    """Our runs, and the fastest peer's in each race."""
 
-    def limits(tol: float, steps: int) -> tuple[Any, Any]:
-        return jnp.asarray(np.asarray(tol, data[0].dtype)), jnp.asarray(np.int32(steps))
+    def narrow(array: Any) -> Any:
+        return jnp.asarray(array, dtype if np.asarray(array).dtype.kind == "f" else None)
 
-    result, is_ours = Result(), name.startswith(solvers.OURS)
-    if name not in (solvers.SWEEP, solvers.COORDINATE_DESCENT):
-        solve = _over_lanes(problem, solve, name in solvers.ON_HOST)
-    if name not in solvers.ON_HOST:
-        solve, result.compile_seconds = timed(
-            lambda: jax.jit(solve).lower(*data, *limits(1, 1)).compile()
-        )
-        result.kernels, result.step_kernels = count_kernels(solve.as_text())
-        memory = solve.memory_analysis()
-        result.megabytes = (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
+    data = jax.tree.map(narrow, (problem.x0, problem.args, problem.l1))
+    targets = {"error": TOLS[dtype], "gap": GAPS[dtype]}
+    entrants = {
+        name: Entrant(name, solve, data, judge)
+        for name, solve in solvers.lineup(problem).items()
+        if wanted(name)
+    }
+    ours = [entrants[name].run(0, 0)[0] for name in solvers.DEFAULTS if name in entrants]
+    longest, peers = max(0.3, 10 * ours[0].seconds), []
 
-    relative = is_ours and name != solvers.BY_GRADIENT
-    ladder = LADDER[LADDER < 1.1 * LOOSEST_TOL] if relative else LADDER
-    found = _loosest(lambda *rung: solve(*data, *limits(*rung)), reached, ladder, cap, is_ours)
-    if found is None:
-        return result, None
-    result.tol, steps, counts = found
-    if is_ours:
-        counts, result.hvps = counts[..., 0], float(counts[..., 1].mean())
-    result.evals = float(counts.mean())
-    return result, functools.partial(solve, *data, *limits(result.tol, steps))
+    def cap(measures: tuple[str, ...], others: list[Run], own: list[Run]) -> float:
+        """Only the fastest peer counts, so a slower one is cut off."""
+        unmet = [m for m in measures if not _loosest(own, m, targets[m])]
+        times = [[r.seconds for r in _loosest(others, m, targets[m])] for m in unmet]
+        return max((min([longest, *(2 * t + 0.005 for t in found)]) for found in times), default=0)
+
+    for name, entrant in entrants.items():
+        if name == solvers.BY_GRADIENT:
+            runs = entrant.descend(functools.partial(cap, ("gap",), []))
+            ours += _loosest(runs, "gap", targets["gap"])
+        elif name not in solvers.DEFAULTS:
+            peers += entrant.descend(functools.partial(cap, tuple(targets), peers))
+
+    closest = np.nanmin([run.error for run in peers])
+    loosened = 10 ** max(0, np.ceil(np.log10(max(closest, 1e-300) / targets["error"])))
+    fields = {
+        "ours": ours,
+        "error": _loosest(peers, "error", loosened * targets["error"]),
+        "gap": _loosest(peers, "gap", targets["gap"]),
+    }
+    for field in ("error", "gap"):
+        quickest = min((run.seconds for run in fields[field]), default=0)
+        fields[field] = [run for run in fields[field] if run.seconds < 2 * quickest + 0.005]
+    timed_runs = {(run.solver, run.tol): run for runs in fields.values() for run in runs}
+    calls = {key: entrants[run.solver].call(run.tol, run.steps) for key, run in timed_runs.items()}
+    for key, seconds in interleaved(calls, 0.15).items():
+        timed_runs[key].seconds = seconds
+
+    def fastest(runs: list[Run]) -> dict[str, Any] | None:
+        return asdict(min(runs, key=lambda run: run.seconds)) if runs else None
+
+    return dict(
+        ours={run.solver: asdict(run) for run in ours},
+        peers={measure: fastest(fields[measure]) for measure in targets},
+        loosened=float(loosened),
+        programs={name: entrant.program for name, entrant in entrants.items()},
+    )

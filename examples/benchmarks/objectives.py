@@ -46,3 +46,32 @@ def restoration(image: Array, observed: Array, mask: Array, weight: Array) -> Ar
     """Denoising, or with holes in the mask inpainting, by smoothed total variation."""
     edges = sum(jnp.sum(jnp.sqrt(jnp.diff(image, axis=axis) ** 2 + 1e-3)) for axis in (0, 1))
     return jnp.sum(mask * (image - observed) ** 2) / 2 + weight * edges
+
+
+def ridge(W: Array, X: Array, Y: Array, penalty: Array) -> Array:
+    """With one response or many."""
+    return jnp.sum((X @ W - Y) ** 2) / (2 * len(X)) + penalty / 2 * jnp.sum(W**2)
+
+
+def text(w: Array, words: Array, weights: Array, signs: Array, penalty: Array) -> Array:
+    """Logistic regression on sparse rows, each given by its columns and their values."""
+    scores = jnp.sum(weights * w[words], axis=1)
+    return jnp.mean(jnp.logaddexp(0, -signs * scores)) + penalty / 2 * jnp.sum(w**2)
+
+
+def kernel_logistic(a: Array, K: Array, signs: Array, penalty: Array) -> Array:
+    scores = K @ a
+    return jnp.mean(jnp.logaddexp(0, -signs * scores)) + penalty / 2 * a @ scores
+
+
+def deblurring(image: Array, observed: Array, blur: Array, weight: Array) -> Array:
+    """A separable blur, with smoothed total variation."""
+    edges = sum(jnp.sum(jnp.sqrt(jnp.diff(image, axis=axis) ** 2 + 1e-3)) for axis in (0, 1))
+    return jnp.sum((blur @ image @ blur.T - observed) ** 2) / 2 + weight * edges
+
+
+def membrane(height: Array, load: Array, stiffening: Array) -> Array:
+    """A loaded membrane on a grid, clamped at its edge."""
+    slopes = (jnp.diff(jnp.pad(height, 1), axis=axis) for axis in (0, 1))
+    stretch = sum(jnp.sum(slope**2) for slope in slopes) / 2
+    return stretch + jnp.sum(stiffening * height**4 - load * height)

@@ -12,8 +12,8 @@ import optimistix
 
 import accgraal_jax as ag
 from examples.benchmarks import objectives, problems, report
-from examples.benchmarks.harness import interleaved, timed
 from examples.benchmarks.solvers import jaxopt
+from examples.benchmarks.timing import interleaved, timed
 
 Lines = Iterator[tuple[str, str]]
 

@@ -1,5 +1,6 @@
 """Tables and a plot from the rows that `speed` measures."""
 
+import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,19 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-from examples.benchmarks import solvers
-from examples.benchmarks.solvers import FISTA, NO_METRIC, OPTAX, OURS, PAPER, SCIPY, SWEEP
+from examples.benchmarks.harness import TOLS
+from examples.benchmarks.solvers import BY_GRADIENT, OPTAX, OURS, SWEEP
 
 Row = dict[str, Any]
+RACES = {
+    "Small, defaults": ("small", OURS),
+    "Large, defaults": ("large", OURS),
+    "Small, by `gtol`": ("small", BY_GRADIENT),
+    "Large, by `gtol`": ("large", BY_GRADIENT),
+    "`jax.vmap(minimize)`": ("batch", OURS),
+    "`sweep`": ("batch", SWEEP),
+    "Bounds and L1": ("penalised", OURS),
+}
 
 
 def table(header: Iterable[str], lines: Iterable[Iterable[Any]]) -> str:
@@ -39,131 +49,109 @@ def geometric_mean(values: Iterable[float | None]) -> float | None:
     return float(np.exp(np.mean(np.log(known)))) if known else None
 
 
-def _get(row: Row, solver: str, field: str = "seconds") -> float | None:
-    return row["results"].get(solver, {}).get(field)
+def _peer(row: Row, ours: str) -> Row | None:
+    return row["peers"]["gap" if ours == BY_GRADIENT else "error"]
 
 
-def _ratio(row: Row, top: str, bottom: str, field: str = "seconds") -> float | None:
-    above, below = _get(row, top, field), _get(row, bottom, field)
-    return above / below if above and below else None
-
-
-def _fastest_peer(row: Row) -> str:
-    peers = [name for name in row["results"] if name not in solvers.NOT_PEERS and _get(row, name)]
-    return min(peers, key=lambda name: _get(row, name), default="none")
+def outcome(row: Row, ours: str = OURS) -> str:
+    """A failure is excused only if no solver came within `tol` in this dtype."""
+    run, tol = row["ours"].get(ours), TOLS[row["dtype"]]
+    if run is None:
+        return "failed"
+    if run["success"] or ours == BY_GRADIENT:
+        return "solved" if run["error"] <= 10 * tol or ours == BY_GRADIENT else "wrong"
+    return "unresolvable" if row["loosened"] > 1 and run["error"] > tol else "failed"
 
 
 def speedup(row: Row, ours: str = OURS) -> float | None:
-    """The fastest peer's time over ours. None if we, or all peers, missed the gap."""
-    return _ratio(row, _fastest_peer(row), ours)
+    """The fastest peer's time over ours, if both finished."""
+    peer = _peer(row, ours)
+    if peer is None or outcome(row, ours) != "solved":
+        return None
+    return peer["seconds"] / row["ours"][ours]["seconds"]
+
+
+def cell(row: Row, ours: str = OURS) -> str:
+    if outcome(row, ours) != "solved":
+        return outcome(row, ours)
+    return times(speedup(row, ours)) + " ‡" * (row["loosened"] > 1 and ours != BY_GRADIENT)
 
 
 def _summary(rows: list[Row]) -> str:
     lines = []
-    for group, dtype in dict.fromkeys((row["group"], row["dtype"]) for row in rows):
-        chosen = [row for row in rows if (row["group"], row["dtype"]) == (group, dtype)]
-        ratios = [ratio for ratio in map(speedup, chosen) if ratio]
-        parts = [
-            [speedup(row) for row in chosen if row["held_out"] is held] for held in (False, True)
+    for dtype in dict.fromkeys(row["dtype"] for row in rows):
+        for title, (group, ours) in RACES.items():
+            chosen = [row for row in rows if (row["group"], row["dtype"]) == (group, dtype)]
+            counted = [row for row in chosen if outcome(row, ours) != "unresolvable"]
+            ratios = [ratio for row in counted if (ratio := speedup(row, ours))]
+            parts = [[speedup(r, ours) for r in counted if r["held_out"] == h] for h in (1, 0)]
+            failures = sum(outcome(row, ours) != "solved" for row in counted)
+            losses = f"{sum(ratio < 1 for ratio in ratios) + failures} of {len(counted)}"
+            means = [times(geometric_mean(part)) for part in (*parts, ratios)]
+            if ratios:
+                lines.append([title, dtype, *means, times(min(ratios)), losses, failures])
+    header = ["Race", "dtype", "Held out", "Tuned on", "All", "Worst", "Losses", "Failures"]
+    return table(header, lines)
+
+
+def _programs(rows: list[Row]) -> str:
+    def first_call(row: Row, solver: str, run: Row) -> float:
+        return row["programs"][solver].get("compile_seconds", 0) + run["seconds"]
+
+    def over_optax(field: str, ours: str) -> list[float]:
+        programs = (row["programs"] for row in rows if {OPTAX, ours} <= set(row["programs"]))
+        return [program[ours][field] / program[OPTAX][field] for program in programs]
+
+    def calls(ours: str) -> list[float]:
+        pairs = [(r, _peer(r, ours)) for r in rows if speedup(r, ours) and OPTAX in r["programs"]]
+        return [
+            first_call(row, ours, row["ours"][ours]) / first_call(row, peer["solver"], peer)
+            for row, peer in pairs
+            if row["programs"][peer["solver"]]
         ]
-        means = [times(geometric_mean(part)) for part in (ratios, *parts)]
-        lines.append(
-            [
-                group,
-                dtype,
-                *means,
-                times(min(ratios, default=None)),
-                f"{sum(r < 1 for r in ratios)} of {len(ratios)}",
-                times(geometric_mean(speedup(row, solvers.BY_GRADIENT) for row in chosen)),
-            ]
-        )
-    return table(
-        ["Group", "dtype", "All", "Tuned on", "Held out", "Worst", "Losses", "All, by `gtol`"],
-        sorted(lines, key=lambda line: line[1], reverse=True),
-    )
 
-
-def _other_ratios(rows: list[Row]) -> str:
-    def with_products(row: Row) -> float | None:
-        ratio = _ratio(row, OURS, SCIPY, "evals")
-        return ratio and ratio * (1 + _get(row, OURS, "hvps") / _get(row, OURS, "evals"))
-
-    measures: dict[str, Callable[[Row], float | None]] = {
-        "Our evaluations over L-BFGS-B's": lambda row: _ratio(row, OURS, SCIPY, "evals"),
-        "The same, with each Hessian-vector product as an evaluation": with_products,
-        "No metric: its evaluations over the paper variant's": lambda row: _ratio(
-            row, NO_METRIC, PAPER, "evals"
-        ),
-        "No metric: JAXopt's accelerated GD's time over its": lambda row: _ratio(
-            row, FISTA, NO_METRIC
-        ),
-        "Our trace and compile time over `optax.lbfgs`'s": lambda row: _ratio(
-            row, OURS, OPTAX, "compile_seconds"
-        ),
-        "Our program's kernels over `optax.lbfgs`'s": lambda row: _ratio(
-            row, OURS, OPTAX, "kernels"
-        ),
-        "Our peak memory over `optax.lbfgs`'s": lambda row: _ratio(row, OURS, OPTAX, "megabytes"),
-        "Our `vmap`'s time over `sweep`'s": lambda row: _ratio(row, OURS, SWEEP),
+    measures: dict[str, Callable[[str], list[float]]] = {
+        "Trace and compile, over `optax.lbfgs`'s": functools.partial(over_optax, "compile_seconds"),
+        "Kernels in the program, over its": functools.partial(over_optax, "kernels"),
+        "Kernels in a step, over its": functools.partial(over_optax, "step_kernels"),
+        "Peak memory, over its": functools.partial(over_optax, "megabytes"),
+        "A first call, over that of the fastest JAX peer": calls,
     }
-    smooth = [row for row in rows if row["group"] in ("small", "large", "batch")]
-    found = {
-        name: [value for value in map(measure, smooth) if value]
+    lines = (
+        [name, *(times(geometric_mean(measure(ours))) for ours in (OURS, BY_GRADIENT))]
         for name, measure in measures.items()
-    }
-    lines = [
-        [name, times(geometric_mean(values)), len(values)]
-        for name, values in found.items()
-        if values
-    ]
-    return table(["Ratio", "Geometric mean", "Cases where both finish"], lines)
+    )
+    return table(["Ours, by geometric mean", "Defaults", "By `gtol`"], lines)
 
 
 def _details(rows: list[Row], group: str) -> str:
     chosen = [row for row in rows if row["group"] == group]
-    first = [row for row in chosen if row["dtype"] == chosen[0]["dtype"]]
-    extras = [
-        name for name in solvers.NOT_PEERS[1:] if any(name in row["results"] for row in first)
-    ]
     dtypes = list(dict.fromkeys(row["dtype"] for row in chosen))
-    ratios = {(row["name"], row["dtype"]): speedup(row) for row in chosen}
+    by_name = {(row["name"], row["dtype"]): row for row in chosen}
+    entrants = [ours for race, ours in RACES.values() if race == group]
+    columns = [(ours, dtype) for ours in entrants for dtype in dtypes]
 
     def line(row: Row) -> list[str]:
-        peer = _fastest_peer(row)
+        run, program, peer = row["ours"][OURS], row["programs"][OURS], _peer(row, OURS)
         return [
             row["name"] + " †" * row["held_out"],
             f"{row['size']:,}",
-            number(_get(row, OURS), 1e3),
-            f"{number(_get(row, OURS, 'evals'))} + {number(_get(row, OURS, 'hvps'))}",
-            "{compile_seconds:.1f} s, {megabytes:.2f} MB".format(**row["results"][OURS]),
-            "{step_kernels}, {kernels}".format(**row["results"][OURS]),
-            f"{peer}: {number(_get(row, peer), 1e3)} ({number(_get(row, peer, 'evals'))})",
-            *(times(ratios.get((row["name"], dtype))) for dtype in dtypes),
-            *(
-                f"{number(_get(row, name), 1e3)} ({number(_get(row, name, 'evals'))})"
-                for name in extras
-            ),
+            f"{number(run['seconds'], 1e3)} ({number(run['evals'])} + {number(run['hvps'])})",
+            f"{program['compile_seconds'] + run['seconds']:.1f}",
+            "{step_kernels}, {kernels}".format(**program),
+            f"{peer['solver']}: {number(peer['seconds'], 1e3)} ({number(peer['evals'])})",
+            *(cell(by_name[row["name"], dtype], ours) for ours, dtype in columns),
         ]
 
-    header = [
-        "Problem",
-        "Unknowns",
-        "Ours, ms",
-        "Evaluations + products",
-        "Compile, memory",
-        "Kernels: step, program",
-        "Fastest peer",
-    ]
-    return f"### {group.capitalize()}\n\n" + table(
-        [*header, *dtypes, *extras], map(line, first)
-    ).replace("– (–)", "–")
+    header = ["Problem", "Unknowns", "Ours", "First call, s", "Kernels", "Fastest peer"]
+    header += [ours.removeprefix(OURS).strip(", ") + " " + dtype for ours, dtype in columns]
+    lines = (line(row) for row in chosen if row["dtype"] == dtypes[0])
+    return f"### {group.capitalize()}\n\n" + table(map(str.strip, header), lines)
 
 
 def tables(rows: list[Row]) -> str:
     groups = dict.fromkeys(row["group"] for row in rows)
-    return "\n".join(
-        [_summary(rows), _other_ratios(rows), *(_details(rows, group) for group in groups)]
-    )
+    return "\n".join([_summary(rows), _programs(rows), *(_details(rows, g) for g in groups)])
 
 
 def plot(rows: list[Row], path: Path) -> None:

@@ -1,4 +1,7 @@
-"""Every solver behind one interface: `solve(x0, args, l1, tol, max_steps) -> (x, evaluations)`."""
+"""Every solver behind one interface: `solve(x0, args, l1, tol, max_steps) -> (x, evaluations)`.
+
+Ours also return their Hessian products and their success.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -21,30 +24,27 @@ from examples.benchmarks.problems import Problem
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
     import jaxopt
 
-Solve = Callable[..., tuple[Any, Any]]
+Solve = Callable[..., tuple[Any, ...]]
 OURS = "accgraal"
-NO_METRIC = "accgraal, no metric"
-PAPER = "accgraal, paper"
-BY_GRADIENT = "accgraal, gtol"
 SWEEP = "accgraal, sweep"
-FISTA = "JAXopt accelerated GD"
+BY_GRADIENT = "accgraal, gtol"
 SCIPY = "SciPy L-BFGS-B"
-COORDINATE_DESCENT = "scikit-learn"
+SCIKIT_LEARN = "scikit-learn"
 OPTAX = "optax.lbfgs"
-ON_HOST = (SCIPY, COORDINATE_DESCENT)
-NOT_PEERS = (OURS, BY_GRADIENT, NO_METRIC, PAPER, SWEEP, COORDINATE_DESCENT)
+DEFAULTS = OURS, SWEEP
+ON_HOST = SWEEP, SCIPY, SCIKIT_LEARN
 
 
-def ours(problem: Problem, sweep: bool = False, stop: str = "tol", **options: Any) -> Solve:
-    def solve(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
-        shared = {stop: tol, "max_steps": max_steps, "bounds": problem.bounds, **options}
+def ours(problem: Problem, stop: str | None = None, sweep: bool = False) -> Solve:
+    """With no option to `stop` by, the limits are ignored."""
+
+    def solve(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, ...]:
+        options = {} if stop is None else {stop: tol, "max_steps": max_steps}
+        options |= dict(bounds=problem.bounds, prox=None if l1 is None else ag.prox.l1(l1))
         if sweep:
-            sol = ag.sweep(problem.fun, x0, args, in_axes=(None, problem.axes), **shared)
-        else:
-            sol = ag.minimize(
-                problem.fun, x0, args, prox=None if l1 is None else ag.prox.l1(l1), **shared
-            )
-        return sol.x, jnp.stack([sol.num_evals, sol.num_hvps], axis=-1)
+            options |= dict(in_axes=(None, problem.axes), prox_axes=0 if problem.is_path else None)
+        sol = (ag.sweep if sweep else ag.minimize)(problem.fun, x0, args, **options)
+        return sol.x, sol.num_evals, sol.num_hvps, sol.success
 
     return solve
 
@@ -175,10 +175,8 @@ def scipy_lbfgsb(problem: Problem) -> Solve:
     return solve
 
 
-def coordinate_descent(
-    x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array
-) -> tuple[Any, Any]:
-    """scikit-learn's lasso, warm-started along a path. The last column is the intercept's."""
+def lasso(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
+    """Coordinate descent, warm-started along a path. The last column is the intercept's."""
     X, y, l1 = np.asarray(args[0]), np.asarray(args[1]), np.asarray(l1)
     has_intercept = l1.flat[-1] == 0
     if has_intercept:
@@ -193,29 +191,60 @@ def coordinate_descent(
     return (np.c_[w, mean - w @ means] if has_intercept else w).reshape(l1.shape), np.max(sweeps)
 
 
+def liblinear(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
+    """It penalises the intercept too, but a large scale makes that negligible."""
+    X, signs = np.asarray(args[0])[:, :-1], np.asarray(args[1])
+    model = linear_model.LogisticRegression(
+        C=1 / (len(X) * float(l1[0])),
+        l1_ratio=1,
+        solver="liblinear",
+        intercept_scaling=1e7,
+        tol=max(float(tol), 1e-16),
+        max_iter=int(max_steps),
+        random_state=0,
+    )
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(X, signs)
+    return np.r_[model.coef_[0], model.intercept_], model.n_iter_[0]
+
+
+def nonnegative(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
+    model = linear_model.LinearRegression(fit_intercept=False, positive=True)
+    return model.fit(*map(np.asarray, args)).coef_, 1
+
+
+def _over_lanes(problem: Problem, name: str, solve: Solve) -> Solve:
+    if not problem.lanes or name == SWEEP or solve is lasso:
+        return solve
+    if name in ON_HOST:  # a path, one penalty at a time
+        return lambda x0, args, l1, *limits: tuple(
+            map(np.stack, zip(*(solve(x0, args, w, *limits) for w in l1)))
+        )
+    return jax.vmap(solve, (None, problem.axes, 0 if problem.is_path else None, None, None))
+
+
 def lineup(problem: Problem) -> dict[str, Solve]:
+    """Ours first, and then the peers that are most often the fastest."""
     solvers = {OURS: ours(problem)}
     if problem.penalised:
-        first_order = "ProjectedGradient" if problem.l1 is None else "ProximalGradient"
-        solvers |= {
-            f"JAXopt {name}": jaxopt_solver(problem, name) for name in (first_order, "LBFGSB")
-        }
-        if problem.l1 is not None and problem.fun is objectives.least_squares:
-            solvers[COORDINATE_DESCENT] = coordinate_descent
-        return solvers | {SCIPY: scipy_lbfgsb(problem)}
-    solvers[BY_GRADIENT] = ours(problem, stop="gtol")
-    if problem.x0.size <= 1000:
-        solvers["Optimistix BFGS"] = optimistix_solver(problem, optimistix.BFGS)
-    solvers |= {
-        "Optimistix LBFGS": optimistix_solver(problem, optimistix.LBFGS),
-        OPTAX: optax_lbfgs(problem),
-        "JAXopt LBFGS": jaxopt_solver(problem, "LBFGS"),
-        FISTA: jaxopt_solver(problem, "GradientDescent"),
-    }
-    if problem.lanes:
-        return solvers | {SWEEP: ours(problem, sweep=True)}
-    return solvers | {
-        SCIPY: scipy_lbfgsb(problem),
-        NO_METRIC: ours(problem, metric=None),
-        PAPER: ours(problem, variant="paper"),
-    }
+        if problem.l1 is not None:
+            solvers[SCIKIT_LEARN] = lasso if problem.fun is objectives.least_squares else liblinear
+        elif problem.fun is objectives.least_squares:
+            solvers[SCIKIT_LEARN] = nonnegative
+        solvers[SCIPY] = scipy_lbfgsb(problem)
+        for name in ("ProjectedGradient" if problem.l1 is None else "ProximalGradient", "LBFGSB"):
+            solvers[f"JAXopt {name}"] = jaxopt_solver(problem, name)
+    else:
+        if problem.lanes:
+            solvers[SWEEP] = ours(problem, sweep=True)
+        else:
+            solvers[BY_GRADIENT] = ours(problem, "gtol")
+        solvers["JAXopt LBFGS"] = jaxopt_solver(problem, "LBFGS")
+        solvers[OPTAX] = optax_lbfgs(problem)
+        solvers["Optimistix LBFGS"] = optimistix_solver(problem, optimistix.LBFGS)
+        if problem.x0.size <= 1000:
+            solvers["Optimistix BFGS"] = optimistix_solver(problem, optimistix.BFGS)
+        solvers["JAXopt accelerated GD"] = jaxopt_solver(problem, "GradientDescent")
+        if not problem.lanes:
+            solvers[SCIPY] = scipy_lbfgsb(problem)
+    return {name: _over_lanes(problem, name, solve) for name, solve in solvers.items()}
