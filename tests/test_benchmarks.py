@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples.benchmarks import harness, problems, report, rivals, solvers
+from examples.benchmarks import harness, problems, report, rivals, solvers, speed, trust
 
 # Iterations to a relative gap of 1e-8, from the results released with Yan and Zhang (2026),
 # "Linear Convergence of Adaptive Accelerated Gradient Methods: A Unified Framework".
@@ -40,16 +40,34 @@ def test_every_rival_converges():
         assert rivals.cost(method, task, 20_000, 1e4 * goal) < np.inf, name
 
 
-def test_the_harness_finds_a_tolerance_for_each_solver(tmp_path):
-    problem, wanted = (
-        problems.fit("huber", "diabetes", True),
-        (solvers.OURS, solvers.OPTAX, solvers.SCIPY),
-    )
-    results = harness.measure(problem, ["float64"], lambda name, _: name in wanted, cap=60)[
-        "float64"
-    ]
-    assert all(5 < results[name].evals < 100 for name in wanted)
-    row = dict(name="fit", group="small", size=11, held_out=False, dtype="float64")
-    row["results"] = {name: vars(result) for name, result in results.items()}
-    report.plot([row], tmp_path / "speed.png")
-    assert report.times(report.speedup(row)) in report.tables([row])
+def test_the_race_takes_the_loosest_tolerance_that_is_accurate_enough():
+    problem, wanted = problems.fit("huber", "diabetes", True), (solvers.OURS, solvers.SCIPY)
+    row = harness.race(problem, harness.Judge(problem), "float64", wanted.__contains__)
+    ours, by_error, by_gap = row["ours"][solvers.OURS], *row["peers"].values()
+    assert ours["success"] and ours["error"] < 1e-6 and row["loosened"] == 1
+    assert 1e-9 < by_error["error"] <= 1e-6 and by_gap["gap"] <= 1e-8
+    assert 5 < by_gap["evals"] < by_error["evals"] < 100
+
+    row["dtype"] = "float64"
+    assert report.speedup(row) == by_error["seconds"] / ours["seconds"]
+    ours["success"] = False
+    assert report.cell(row) == "failed"
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "expected"),
+    [
+        (
+            speed,
+            "--only c.iris|L1.sq.*tes.raw --solvers ^accgraal$|optax|scikit --dtypes float64",
+            "| Bounds and L1 | float64 |",
+        ),
+        (trust, "--count 2 --first-seed 2 --solvers accgraal", "| accgraal | 100.0%"),
+        (trust, "--count 2 --everyday --sizes 5", "| float64 | 1 | 0 | 0 | 0 |"),
+    ],
+)
+def test_a_command_on_a_tiny_input(command, arguments, expected, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["", *arguments.split()])
+    command.main()
+    assert expected in capsys.readouterr().out

@@ -38,6 +38,11 @@ def test_a_slice_of_the_generator(first):
     assert sum(outcome == "right" for outcome, _ in outcomes) >= 19
 
 
+@pytest.mark.parametrize("seed", [499, 611])
+def test_separation_is_seen_though_the_run_has_gone_far_down_the_tail(seed):
+    assert everyday.draw(seed).solve().status == ag.Status.NO_MINIMISER
+
+
 def test_the_reference_can_tell_a_wrong_answer():
     models = (everyday.draw(seed, (20,)) for seed in range(1, 999, 2))
     model = next(m for m in models if "squares, plain" in m.description and m.l1 is None)
@@ -113,12 +118,14 @@ def test_an_elastic_net_on_a_rare_level(rng):
     X = np.c_[np.eye(3)[1 * (rng.uniform(size=1200) > 0.01)], np.ones(1200)]
     y = 1.0 * (rng.uniform(size=1200) < 0.5)
     strength = 1e-6 * abs(X.T @ (y - y.mean())).max() / 1200 * np.array([1, 1, 1, 0])
-    sol = ag.minimize(logistic, np.zeros(4), (X, y), prox=ag.prox.elastic_net(strength, strength))
     logits = [np.log(y[level].mean() / (1 - y[level].mean())) for level in X.T[:2] == 1]
     half = (logits[1] - logits[0]) / 2
-    # The rounding of a sum over 1,200 rows moves this answer by tens of tols.
-    assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED) and sol.error < 1e-3
-    np.testing.assert_allclose(sol.x, [-half, half, 0, np.mean(logits)], atol=5e-5)
+    # One rounding of the gradient moves this answer by 1e-5, which is tens of default tols.
+    for tol in (None, 1e-3):
+        prox = ag.prox.elastic_net(strength, strength)
+        sol = ag.minimize(logistic, np.zeros(4), (X, y), prox=prox, tol=tol)
+        assert sol.error < 1e-3 and (sol.success or (sol.status, tol) == (ag.Status.STALLED, None))
+        np.testing.assert_allclose(sol.x, [-half, half, 0, np.mean(logits)], atol=5e-5)
 
 
 def test_a_hessian_that_underflows_gives_no_false_success(rng, float32):
@@ -139,7 +146,7 @@ def test_huber_on_large_targets_has_a_minimiser(rng, float32):
 def test_a_wide_poisson_lasso_with_huge_counts(rng):
     X = rng.normal(size=(100, 600))
     y = 1.0 * rng.poisson(np.exp(X[:, [0, 1, 4]] @ [4, 3, -2.0]))
-    sol = ag.minimize(poisson, np.zeros(600), (X, y), prox=ag.prox.l1(1.0), max_steps=30_000)
+    sol = ag.minimize(poisson, np.zeros(600), (X, y), prox=ag.prox.l1(1.0))
     assert sol.success and np.count_nonzero(sol.x) == 21
     np.testing.assert_allclose(sol.grad[sol.x != 0], -np.sign(sol.x[sol.x != 0]), atol=0.01)
     assert abs(sol.grad[sol.x == 0]).max() <= 1

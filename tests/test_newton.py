@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 
 import accgraal_jax as ag
 from accgraal_jax._src.newton import hessian, krylov
@@ -70,3 +71,15 @@ def test_a_costly_hessian_is_not_formed_for_an_easy_problem():
     assert sol.success and sol.num_hvps < 150
     expected = np.log(np.exp(points).sum(0) / np.exp(-points).sum(0)) / 2
     np.testing.assert_allclose(sol.x, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("lower", [None, 0])
+def test_a_large_hessian_is_factorised_once_the_run_has_cost_as_much(lower):
+    X, y = regression(900, 300)
+    X = np.cumsum(np.cumsum(X, axis=1), axis=1)  # a condition number of 10¹⁰
+    bounds = None if lower is None else (lower, None)
+    sol = ag.minimize(objectives.least_squares, np.zeros(300), (X, y), bounds=bounds)
+    expected = np.linalg.lstsq(X, y)[0] if lower is None else scipy.optimize.nnls(X, y)[0]
+    assert sol.success and sol.num_evals < 1000
+    assert not hasattr(sol.state.method.metric, "factor")
+    np.testing.assert_allclose(sol.x, expected, atol=1e-5 * abs(expected).max())

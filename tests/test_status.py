@@ -129,9 +129,8 @@ def test_generated_problems(size):
 @pytest.mark.parametrize(
     ("seed", "tol"),
     [
-        pytest.param(100598, None, marks=pytest.mark.xfail(reason="a known false success")),
         (200039, 1e-3),  # a slope without curvature
-        *((seed, None) for seed in (657, 953, 100396, 100583)),  # weak, in small units
+        *((seed, None) for seed in (657, 953, 100396, 100583, 100598)),  # weak, in small units
         *((seed, tol) for seed in (200158, 200172) for tol in (None, 0.01)),  # weak and mixed
         *((seed, None) for seed in (404, 636, 850, 200764, 200834)),  # beyond float32
     ],

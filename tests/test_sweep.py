@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import accgraal_jax as ag
+from accgraal_jax._src.solver import lanes
 from examples.benchmarks import objectives
 from examples.benchmarks.problems import small_fits
 from tests.common import CENTRE, STIFFNESS, bowl, regression
@@ -43,6 +45,61 @@ def test_sweep_gives_the_answers_of_vmap(devices, capsys):
     np.testing.assert_array_equal(sols.status, expected.status)
     np.testing.assert_allclose(sols.x, expected.x, atol=1e-5)
     assert np.sum(sols.success) == 36 and "37/37" in capsys.readouterr().err
+
+
+def test_jit_and_vmap_take_the_same_chunks_on_one_device(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setitem(lanes._CHUNK_ENTRIES, "cpu", 1000)
+    centres = np.arange(92.0).reshape(23, 4)
+    solve = jax.vmap(lambda c: ag.minimize(bowl, np.zeros(4), (c,), history=True, max_steps=20))
+    sols = solve(centres)
+    assert sols.success.all() and sols.history.value.shape == (23, 21)
+    np.testing.assert_allclose(sols.x, centres, atol=1e-6)
+    swept = jax.jit(lambda centres: ag.sweep(bowl, np.zeros(4), (centres,)))(centres)
+    np.testing.assert_allclose(swept.x, centres, atol=1e-6)
+
+
+def test_a_memory_map_is_read_chunk_by_chunk(tmp_path, float32, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    table = np.memmap(tmp_path / "table", np.float64, "w+", shape=(10_000, 1001))
+    table[:] = np.arange(1, 1002)
+    fun = lambda x, column: jnp.mean((x - column) ** 2)
+    solve = lambda: ag.sweep(fun, 0.0, (table,), in_axes=(None, (-1,)), chunk_size=10)
+    solve()
+    tracemalloc.start()
+    sols = solve()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sols.success.all() and peak < table.nbytes / 10
+    np.testing.assert_allclose(sols.x, table[0], rtol=1e-3)
+
+
+ENDLESS = """
+import signal, threading
+import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_disable_most_optimizations", True)
+import accgraal_jax as ag
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fun = lambda x, c: jnp.sum(jnp.diff(x, prepend=c, append=0) ** 2)
+options = dict(gtol=0, metric=None)
+centres, many = np.broadcast_to(np.float32(1), 10**5), np.zeros(10**6)
+for solve in (
+    lambda n: ag.sweep(fun, many[:999], (centres[:n],), max_steps=2000, chunk_size=2, **options),
+    lambda n: ag.minimize(fun, many, (1.0,), max_steps=n, progress=True, **options),
+):
+    solve(16)
+    threading.Timer(2, signal.raise_signal, [signal.SIGINT]).start()
+    try:
+        solve(10**9)
+    except KeyboardInterrupt:
+        print("stopped")
+"""
+
+
+def test_ctrl_c_stops_runs_that_would_take_hours():
+    done = subprocess.run([sys.executable, "-c", ENDLESS], timeout=120, capture_output=True)
+    assert done.stdout.split() == [b"stopped"] * 2, done.stderr
 
 
 @pytest.mark.parametrize("form", ["one", "array", "all"])
@@ -78,12 +135,12 @@ def test_batches_finish_when_the_objective_calls_lapack():
 def test_a_gradient_keeps_the_memory_bound():
     X, y = regression(2000, 5)
 
-    def memory(lanes):
+    def memory(count):
         def total(penalties):
             args, axes = (X, np.sign(y), penalties), (None, (None, None, 0))
             return ag.sweep(objectives.logistic, np.zeros(5), args, in_axes=axes).x.sum()
 
-        compiled = jax.jit(jax.grad(total)).lower(np.ones(lanes)).compile()
+        compiled = jax.jit(jax.grad(total)).lower(np.ones(count)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert memory(40_000) < 100e6  # a row of scores for each lane would take 160 MB a device

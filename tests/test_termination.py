@@ -61,8 +61,9 @@ def test_the_hessian_is_not_steady_beside_a_barrier_however_faint(weight):
 
 def test_the_error_scale_follows_the_units():
     x, u, units = np.array([1.0, 1e-9, -3]), np.array([1.0, 1, 2]), np.array([1, 1e-6, 1])
-    scale = functools.partial(error_scale, x0=0 * x, tol=jnp.asarray(TOL), least=0.01)
+    scale = functools.partial(error_scale, x0=0 * x, tol=jnp.asarray(TOL))
     np.testing.assert_allclose(scale(units * x, u=7 * units * u), units * scale(x, u=u))
+    np.testing.assert_allclose(scale(x, u=u, coupled=x > 0.5), [2.5, 1e-9, 3], rtol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Run:
     evals: float
     hvps: float
     success: bool
-    error: float  # ‖x - x*‖∞ / ‖x*‖∞
+    error: float  # in the terms of `tol`
     gap: float  # (f(x) - f*) / (f(x₀) - f*)
 
 
@@ -50,6 +50,7 @@ class Judge:
             self.data = jax.device_put((problem.args, problem.l1))
             solve = solvers.ours(problem, "tol", sweep=bool(problem.lanes))
             self.answer = np.asarray(solve(problem.x0, *self.data, 1e-8, MOST_STEPS)[0])
+        self.scale = self._error_scale()
         self.least = self._value(self.answer)
         self.span = self._value(np.broadcast_to(problem.x0, self.answer.shape)) - self.least
 
@@ -57,15 +58,33 @@ class Judge:
         with jax.enable_x64():
             return np.asarray(self.total(x, *self.data))
 
-    def _largest(self, x: np.ndarray) -> np.ndarray:
-        return abs(self.problem.identified(x)).reshape(self.problem.lanes or 1, -1).max(axis=1)
+    def _error_scale(self) -> np.ndarray:
+        """Each entry's size, plus that of x in its unit. Past 1,000 unknowns, units are even."""
+        problem = self.problem
+        size = self._rows(abs(problem.identified(self.answer)))
+        units = np.ones_like(size)
+        if problem.x0.size <= 1000:
+
+            def diagonal(x: Any, args: Any) -> Any:
+                H = jax.linearize(lambda x: jax.grad(problem.fun)(x, *args), x)[1]
+                basis = jnp.eye(x.size).reshape(-1, *x.shape)
+                return jax.lax.map(lambda e: jnp.vdot(e, H(e)), basis)
+
+            with jax.enable_x64():
+                diagonal = jax.vmap(diagonal, (0, problem.axes)) if problem.lanes else diagonal
+                units = (self._rows(jax.jit(diagonal)(self.answer, self.data[0])) + 1e-300) ** -0.5
+        whole = units * np.max(size / units, axis=1, keepdims=True)
+        return size + np.minimum(whole, size.max(axis=1, keepdims=True))
+
+    def _rows(self, x: Any) -> np.ndarray:
+        return np.reshape(np.asarray(x), (self.problem.lanes or 1, -1))
 
     def __call__(self, x: Any) -> tuple[float, float]:
         x = np.asarray(x, float)
         gaps = (self._value(x) - self.least) / np.maximum(self.span, 1e-300)
         if self.problem.bounds is None and np.nanmin(gaps, initial=0) < -1e-9:
             raise AssertionError(f"A solver beat the reference on {self.problem.name}.")
-        errors = self._largest(x - self.answer) / self._largest(self.answer)
+        errors = self._rows(abs(self.problem.identified(x - self.answer))) / self.scale
         return float(np.max(errors)), float(np.max(gaps))
 
 
@@ -139,7 +158,7 @@ def race(
         if wanted(name)
     }
     ours = [entrants[name].run(0, 0)[0] for name in solvers.DEFAULTS if name in entrants]
-    longest, peers = max(0.3, 10 * ours[0].seconds), []
+    longest, peers = max(0.2, 8 * ours[0].seconds), []
 
     def cap(measures: tuple[str, ...], others: list[Run], own: list[Run]) -> float:
         """Only the fastest peer counts, so a slower one is cut off."""

@@ -26,9 +26,9 @@ def steps(x0: Any, line_searches: bool = False) -> int:
     return (1500 if x0.size > 1000 else 10_000) // (10 if line_searches else 1)
 
 
-def ours(x0: Any, data: Any, tol: float, **options: Any) -> tuple[Any, Any]:
+def ours(x0: Any, data: Any, tol: float, **options: Any) -> tuple[Any, ...]:
     sol = ag.minimize(objective, x0, (data,), tol=tol, max_steps=steps(x0), **options)
-    return sol.x, sol.success
+    return sol.x, sol.success, sol.unique
 
 
 @jax.jit
@@ -77,7 +77,7 @@ def scipy_lbfgsb(x0: Any, data: Any, tol: float) -> tuple[Any, Any]:
     return result.x, result.success
 
 
-SOLVERS: dict[str, Callable[..., tuple[Any, Any]]] = {
+SOLVERS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "accgraal": ours,
     "accgraal, limited memory": functools.partial(ours, metric="limited_memory"),
     "accgraal, no metric": functools.partial(ours, metric=None),
@@ -95,14 +95,18 @@ def tally(name: str, seeds: range, tol: float | None) -> collections.Counter[str
         case = generated.draw(seed)
         wanted = tol or case.tol
         with jax.enable_x64(case.x0.dtype == np.float64):
-            x, success = SOLVERS[name](case.x0, jax.device_put(case.data), wanted)
+            x, success, *unique = SOLVERS[name](case.x0, jax.device_put(case.data), wanted)
         success, error = bool(success), case.error(x)
+        false = success and error > 10 * wanted
+        flagged = not all(unique) and case.coupling > reference.FLAT[case.x0.dtype.name]
         counts["resolvable"] += case.resolvable
-        counts["solved"] += case.resolvable and success and error <= 10 * wanted
-        counts["false"] += success and error > 10 * wanted
-        counts["far"] += success and error > max(0.1, 10 * wanted)
-        if success and error > 10 * wanted and name == "accgraal":
-            print(f"False success, error {error:.1e}, {case.description}", flush=True)
+        counts["solved"] += case.resolvable and success and not false
+        counts["flagged"] += false and flagged
+        counts["false"] += false and not flagged
+        counts["far"] += false and not flagged and error > 0.1
+        if false and name == "accgraal":
+            kind = "Taken for flat" if flagged else "False success"
+            print(f"{kind}, error {error:.1e}, {case.description}", flush=True)
     print(f"{name}, seeds from {seeds[0]}: {dict(counts)}", flush=True)
     return counts
 
@@ -146,13 +150,9 @@ def main() -> None:
     lines = []
     for name, counts in zip(options.solvers, map(operator.add, halves[::2], halves[1::2])):
         solved = f"{counts['solved'] / counts['resolvable']:.1%} of {counts['resolvable']:,}"
-        lines.append([name, solved, counts["false"], counts["far"]])
-    print(
-        report.table(
-            ["Solver", "Solved, of the resolvable", "False successes", "Of those, over 10% off"],
-            lines,
-        )
-    )
+        lines.append([name, solved, counts["false"], counts["far"], counts["flagged"]])
+    header = ["Solver", "Solved, of the resolvable", "False successes", "Of those, over 10% off"]
+    print(report.table([*header, "Taken for flat"], lines))
 
 
 if __name__ == "__main__":

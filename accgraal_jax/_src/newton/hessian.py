@@ -22,7 +22,7 @@ def matrix(H: Operator, x: Vector, entries: float) -> Array:
     size = flat.size
     batches = min(size, math.ceil(size * entries / _MOST_ENTRIES))
     # XLA would lift products with a constant out of the loop, whether or not they are needed.
-    index = jnp.arange(size) + jnp.isnan(flat)
+    index = jnp.arange(size) + jnp.isnan(flat).astype(int)
 
     def rows(numbers: Array) -> Array:
         units = (index[:, None] == numbers[None, :]).astype(flat.dtype)

@@ -46,8 +46,8 @@ def invert(hessian: Array, scaling: Array) -> Array:
 
 
 def factorise(hessian: Array, scaling: Array, held: Array) -> Array:
-    """Cholesky's factor Lᵀ by LAPACK, for many unknowns. `held` entries keep only their diagonal."""
+    """Cholesky's Lᵀ by LAPACK, for many unknowns. `held` entries keep only their diagonal."""
     kept, index = jnp.where(held, 0, scaling), jnp.arange(len(held))
     A = kept[:, None] * hessian * kept[None, :]
-    A = A.at[index, index].add(held + flat_pivot(A.dtype), unique_indices=True)
+    A = A.at[index, index].add(held.astype(A.dtype) + flat_pivot(A.dtype), unique_indices=True)
     return lax.linalg.cholesky(A.T, symmetrize_input=False).T / scaling[None, :]

@@ -71,8 +71,8 @@ def in_chunks(
         chunk = lanes.mapped
         if width < count:
             chunk = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, width), chunk)
-        if width > 1:
-            results = jax.vmap(lambda lane: solve(lanes.beside(lane), width))(chunk)
+        if width != 1:
+            results = jax.vmap(lambda lane: solve(lanes.beside(lane), max(width, 2)))(chunk)
         else:
             results = solve(lanes.beside(jax.tree.map(lambda a: a[0], chunk)), 1)
             results = jax.tree.map(lambda a: a[None], results)
@@ -102,7 +102,7 @@ def chunked_under_vmap(
     @alone.def_vmap
     def together(count: int, is_mapped: Any, arrays: list[Any]) -> tuple[Any, Any]:
         lanes = Lanes.split(arrays, is_mapped[0])
-        results = in_chunks(solve_lane, lanes, even_width(count, width(lanes)) if count else 2)
+        results = in_chunks(solve_lane, lanes, even_width(count, width(lanes)) if count else 0)
         return results, jax.tree.map(lambda _: True, results)
 
     return alone

@@ -18,10 +18,10 @@ class Bar:
         self._open: Any = None
         self._lock = threading.Lock()  # each device calls back from its own thread
 
-    def advance(self, count: Array, **figures: Array) -> None:
+    def advance(self, count: Array | int, **figures: Array) -> None:
         jax.debug.callback(self._advance, count, figures)
 
-    def close(self, after: Array) -> None:
+    def close(self, after: Array | int) -> None:
         jax.debug.callback(self._close, after)
 
     def _advance(self, count: Array, figures: dict[str, Array]) -> None:

@@ -38,6 +38,10 @@ class Refresher:
     kind: type  # of the metric
 
     @property
+    def has_metric(self) -> bool:
+        return self.kind is not type(None)
+
+    @property
     def cost(self) -> float:
         """Of the Hessian as a matrix, in steps."""
         size, factored = vectors.size(self.problem.x0), self.kind is Factored
@@ -66,7 +70,7 @@ class Refresher:
     def refresh(
         self, state: OneCallState, u: Vector, age: Array, affordable: Array
     ) -> tuple[OneCallState, Vector, Vector, Array]:
-        """From the last Jacobi scaling. Returns the Hessian's diagonal, its own, and the products."""
+        """From the last Jacobi scaling. Also returns the diagonal, its scaling and the products."""
         problem, x, size = self.problem, state.best.x, vectors.size(state.best.x)
         H, slope = problem.expand(x)[1], self.method.subgradient(state.best)
 

@@ -30,8 +30,8 @@ class Review:
     @property
     def looks(self) -> bool:
         """For the metric's sake alone, a Hessian is not worth differences of gradients."""
-        has_metric = self.schedule.refresher.kind is not type(None)
-        return self.schedule.tol is not None or (has_metric and self.problem.has_hessian)
+        tol, has_metric = self.schedule.tol, self.schedule.refresher.has_metric
+        return tol is not None or (has_metric and self.problem.has_hessian)
 
     def end_round(self, run: Run, short: Array) -> Run:
         """`short` says whether a short step ended it."""
@@ -117,7 +117,7 @@ class Review:
             unique=found.unique,
             patience=patience.replace(age=run.patience.age),
             short=run.short * jnp.clip(tol / found.error, 0.03, 0.3),
-            extra_evals=run.extra_evals + evaluations - 1,
+            extra_evals=run.extra_evals + evaluations,
             products=run.products + found.products,
         )
         return _open_round(tested)

@@ -54,13 +54,13 @@ def solve(
     settings: Settings, call: Call, history_steps: int | None = None, progress: bool = False
 ) -> Finish:
     arrays, remainder = partition(call)
+    work, size = work_of(call), Layout(call.x0, "x0").size
 
     def on_arrays(arrays: list[Any], lanes: int) -> Finish:
         return solve_lane(settings, combine(arrays, remainder), lanes, history_steps, progress)
 
     def width(lanes: Lanes) -> int:
         """Lanes that may lie on several devices stay together, if that is safe."""
-        work, size = work_of(call), Layout(call.x0, "x0").size
         width = chunk_width(work, size, lanes.data, jax.default_backend())
         return width if jax.device_count() == 1 or work.calls_lapack else lanes.number
 

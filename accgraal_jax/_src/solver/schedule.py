@@ -60,7 +60,8 @@ class Schedule:
             return 0.0
         if self.is_newton:
             return self.tol**0.5 / 2  # the test's own Newton step then squares the error
-        return self.tol if self.refresher.kind is type(None) else self.tol**0.5 / 100
+        # A test without the matrix is dear, so it is made when it is likely to pass.
+        return self.tol**0.5 / 100 if self.refresher.has_metric else self.tol
 
     def can_afford_hessian(self, run: Run) -> Array:
         return run.walk.steps - run.hessian_step >= self._hessian_interval

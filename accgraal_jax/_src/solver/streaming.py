@@ -51,7 +51,7 @@ def stream(
         for output, result in zip(outputs, results):
             output[start : start + block] = result
         if bar is not None:
-            bar.advance(np.asarray(start + block - done))
+            bar.advance(start + block - done)
         return start + block, (results, rest)
 
     pool, done = ThreadPoolExecutor(threads), 0
@@ -66,7 +66,7 @@ def stream(
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         if bar is not None:
-            bar.close(np.asarray(done))
+            bar.close(done)
     if len(starts) > 1:
         home = min(results[0].devices(), key=lambda d: d.id) if results[0].committed else None
         results = jax.device_put(outputs, home)

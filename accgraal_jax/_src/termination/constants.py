@@ -34,9 +34,6 @@ LEAST_FALL = 1 / 2  # of the digits of what a Jacobi step promises; at a kink, s
 PATIENCE = 40
 IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
 IDLE_IN_MOTION = 2  # and while it changes or f slopes: 20 rounds lead away from any barrier
-# Once rounding has stopped progress, a step of this many tols passes. Ten serves the rare levels
-# of a factor in float64. In float32 it would be off by 0.3%.
-AT_NOISE = {32: 1, 64: 10}
 ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale
 ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 

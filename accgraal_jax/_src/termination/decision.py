@@ -66,8 +66,8 @@ def decide(
     converged = (found.error <= tol) & found.steady & confirmed
     # Where rounding stops progress, the step need only be short beside the whole of x. A Hessian
     # that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
-    limit = jnp.where(found.steady, c.AT_NOISE[jnp.finfo(tol.dtype).bits], stalled) * tol
-    converged |= ~progress & ((found.step < limit) | _is_zero(point, found, start.x, D))
+    short = (found.step <= tol) & (found.steady | stalled)
+    converged |= ~progress & (short | _is_zero(point, found, start.x, D))
 
     # The Jacobi scaling hides a tail in which whole entries have lost their curvature.
     def without_collapsed(D: Array, travel: Array, g0: Array) -> Array:

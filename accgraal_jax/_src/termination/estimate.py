@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
     end: Point  # of the Newton step
     xi: Vector | None  # in ∂h there, if h is coupled
     error: Array  # of `end`, relative to `error_scale`; infinite while a flat direction slopes
-    step: Array  # the relative length of the Newton step, or infinite like `error`
+    step: Array  # the longer of the two Newton steps, relative to the whole of x; or infinite
     flat: Array  # whether some direction has no curvature, to rounding
     unique: Array  # whether none comes near to that
     downhill: Vector  # along such a direction if its slope is real, as a gradient; or zero
@@ -90,7 +90,7 @@ def estimate(
 
     def condition(probe: Solved) -> Array:
         """About how much K⁻¹ magnifies noise."""
-        return largest(probe.solution) * largest(amplified)
+        return probe.gain / jnp.maximum(probe.products, 1).astype(tol.dtype) * largest(amplified)
 
     def weights(probe: Solved) -> Vector:
         """Of a scaled step's entries. K is the identity on those that stand alone."""
@@ -156,7 +156,8 @@ def estimate(
         return largest(mul(weights, entries))
 
     # Where rounding could have made the second step short by luck, the first must be short too.
-    step, rounding = length(first, here.offset, loose), eps * condition(probe)
+    step = jnp.maximum(length(first, here.offset, loose), length(second, landing.offset, loose))
+    rounding = eps * condition(probe)
     error = jnp.maximum(length(second, landing.offset, weights(probe)), jnp.minimum(step, rounding))
     size = vectors.norm(divide(point.x, here.scaling)) + jnp.sqrt(abs(point.value))
     most_noise = c.MOST_NOISE * flat_curvature * size
