@@ -4,7 +4,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples.benchmarks import harness, problems, report, rivals, solvers, speed, trust
+from examples.benchmarks import (
+    experiments,
+    harness,
+    overheads,
+    problems,
+    report,
+    rivals,
+    solvers,
+    speed,
+    trust,
+)
 
 # Iterations to a relative gap of 1e-8, from the results released with Yan and Zhang (2026),
 # "Linear Convergence of Adaptive Accelerated Gradient Methods: A Unified Framework".
@@ -64,7 +74,10 @@ def test_the_race_takes_the_loosest_tolerance_that_is_accurate_enough():
         ),
         (trust, "--count 2 --first-seed 2 --solvers accgraal", "| accgraal | 100.0%"),
         (trust, "--count 2 --everyday --sizes 5", "| float64 | 1 | 0 | 0 | 0 |"),
+        (overheads, "--shrink 1000", "100.00% solved"),
+        (experiments, "--budget 500", "| Geometric mean |"),
     ],
+    ids=["speed", "trust", "everyday", "overheads", "experiments"],
 )
 def test_a_command_on_a_tiny_input(command, arguments, expected, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 
 import accgraal_jax as ag
 from examples.benchmarks import composite, everyday, objectives, reference
@@ -60,11 +61,12 @@ def test_dummies_with_an_intercept(rng, both_dtypes):
 
 
 def test_transport_does_not_drift(rng, float32):
-    weights, (p, q) = np.full(300, 1 / 300), rng.random((2, 300, 2))
-    cost = ((p[:, None] - q) ** 2).sum(-1)
-    sol = ag.minimize(objectives.transport, np.zeros(300), (cost, weights, weights, 0.1))
-    assert sol.success and not sol.unique
-    assert abs(sol.x).max() < 10 and abs(sol.grad).max() < 1e-3 / 300
+    for entropy in [0.02, 0.1, 1.0] * 10:
+        weights, (p, q) = np.full(300, 1 / 300), rng.random((2, 300, 2))
+        cost = ((p[:, None] - q) ** 2).sum(-1)
+        sol = ag.minimize(objectives.transport, np.zeros(300), (cost, weights, weights, entropy))
+        assert sol.success and not sol.unique
+        assert abs(sol.x).max() < 10 and abs(sol.grad).max() < 1e-3 / 300
 
 
 def test_flat_directions_cost_no_long_search(rng, float32):
@@ -112,6 +114,14 @@ def test_a_raw_year_column_is_solved_or_its_error_is_admitted(rng, float32):
         error = abs(sol.x - exact).max() / abs(exact).max()
         assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
         assert error < (3e-3 if sol.success else min(0.2, 300 * sol.error))
+
+
+def test_a_raw_year_column_whose_newton_step_leaves_the_box(rng):
+    X = np.c_[np.ones(500), rng.integers(2010, 2025, 500), rng.normal(size=(500, 3))]
+    y = 0.5 - 0.01 * (X[:, 1] - 2017) + 0.1 * rng.normal(size=500)
+    sol = ag.minimize(least_squares, np.zeros(5), (X, y), bounds=(0, 1), metric="limited_memory")
+    assert sol.success and sol.num_steps < 200
+    np.testing.assert_allclose(sol.x, scipy.optimize.lsq_linear(X, y, (0, 1), "bvls").x, atol=1e-6)
 
 
 def test_an_elastic_net_on_a_rare_level(rng):

@@ -1,5 +1,6 @@
 """Time what the main benchmark does not: updates, eager calls, scaling and derivatives."""
 
+import argparse
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +25,7 @@ def _warm(calls: dict[Any, Callable[[], Any]]) -> dict[Any, float]:
     return interleaved(calls, seconds=1.0)
 
 
-def updates() -> Lines:
+def updates(shrink: int) -> Lines:
     def stepper(opt: Any, params: Any) -> Callable[[], Any]:
         """A step as in a training loop, which donates its parameters and state."""
 
@@ -42,9 +43,8 @@ def updates() -> Lines:
         return call
 
     for leaves, kind in ((1, "leaf"), (200, "leaves")):
-        params = list(
-            jnp.asarray(np.random.default_rng(0).normal(size=(leaves, 10**7 // leaves)), "float32")
-        )
+        shape = leaves, 10**7 // shrink // leaves
+        params = list(jnp.asarray(np.random.default_rng(0).normal(size=shape), "float32"))
         seconds = _warm(
             {"ours": stepper(ag.accgraal(), params), "adam": stepper(optax.adam(1e-3), params)}
         )
@@ -66,7 +66,7 @@ def eager_call() -> Lines:
     )
 
 
-def scaling() -> Lines:
+def scaling(shrink: int) -> Lines:
     def tenfold(solve: Callable[..., Any], small: Any, large: Any) -> str:
         data = jax.device_put([small, large])
         programs = [jax.jit(solve).lower(*args).compile() for args in data]
@@ -82,12 +82,16 @@ def scaling() -> Lines:
 
     yield (
         "Ten times the unknowns (10⁵ to 10⁶), at equal steps",
-        tenfold(restore, *((problems.photograph(side),) for side in (316, 1000))),
+        tenfold(
+            restore, *((problems.photograph(int(side / shrink**0.5)),) for side in (316, 1000))
+        ),
     )
-    batches = (problems.small_fits("logistic", lanes, 20).args[:2] for lanes in (10**4, 10**5))
+    batches = (
+        problems.small_fits("logistic", lanes // shrink, 20).args[:2] for lanes in (10**4, 10**5)
+    )
     yield "Ten times the lanes (10⁴ to 10⁵), at equal steps", tenfold(jax.vmap(fit), *batches)
 
-    problem = problems.small_fits("logistic", 10**6, 20)
+    problem = problems.small_fits("logistic", 10**6 // shrink, 20)
     args = jax.device_put(problem.args)
     program = (
         jax.jit(
@@ -153,9 +157,12 @@ def derivative() -> Lines:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a trial run")
+    shrink = parser.parse_args().shrink
     jax.config.update("jax_enable_x64", True)
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    lines = (line for measure in (updates, eager_call, scaling, derivative) for line in measure())
+    lines = [*updates(shrink), *eager_call(), *scaling(shrink), *derivative()]
     print(report.table(["What", "Measured"], lines))
 
 

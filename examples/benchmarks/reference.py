@@ -77,14 +77,15 @@ def has_minimiser(model: Model) -> bool:
 
 
 def error_of(model: Model, x: np.ndarray) -> tuple[float, float]:
-    """How far Newton's method moves x, in the terms of `tol`, and the condition number there."""
-    x = np.asarray(x, float).ravel()
+    """How far Newton's method moves x, in the terms of `tol`, and the worst condition it meets."""
+    x, condition = np.asarray(x, float).ravel(), 1.0
     for end in newton(model, x, 100):
+        condition = max(condition, end.condition)
         u = 1 / np.sqrt(np.maximum(end.diagonal, 1e-300))
         scale = abs(end.x) + np.minimum(abs(end.x).max(), u * abs(end.x / u).max()) + 1e-300
         if np.max(abs(end.step) / scale) < TOL[model.x0.dtype.name] / 30:
             break
-    return float(np.max(abs(end.x - x) / scale)), end.condition
+    return float(np.max(abs(end.x - x) / scale)), condition
 
 
 def judge(model: Model, sol: ag.Solution) -> tuple[str, float]:

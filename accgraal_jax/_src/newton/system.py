@@ -72,13 +72,30 @@ def at(point: Point, H: Operator, penalty: Penalty | None, u: Vector) -> NewtonS
 
     def land(z: Vector) -> tuple[Vector, None]:
         end = jax.tree.map(lambda x, u, z: x + u * z, x, u, z)
-        return end if held is None else jax.tree.map(jnp.clip, end, lower, upper), None
+        return end if held is None else _within(x, end, free(slope), lower, upper), None
 
     def K(z: Vector) -> Vector:
         return free(mul(u, H(mul(u, free(z)))))
 
     rhs = free(vectors.scale(-1.0, mul(u, slope)))
     return NewtonSystem(K, rhs, u, free, vectors.scale(0.0, x), land, held)
+
+
+def _within(x: Vector, end: Vector, slope: Vector, lower: Vector, upper: Vector) -> Vector:
+    """Clip a step to the box, or if that changes its slope by half, stop at the first limit."""
+
+    def share(x: Array, end: Array, clipped: Array) -> Array:
+        return jnp.where(clipped == x, 1, vectors.ratio(abs(clipped - x), abs(end - x), 1.0))
+
+    def stop(x: Array, end: Array, clipped: Array, share: Array) -> Array:
+        return jnp.where((share <= t) | (clipped == x), clipped, x + t * (end - x))
+
+    clipped = jax.tree.map(jnp.clip, end, lower, upper)
+    whole, cut = vectors.sums(lambda g, x, e, c: (g * (e - x), g * (e - c)), slope, x, end, clipped)
+    shares = jax.tree.map(share, x, end, clipped)
+    first = jax.tree.reduce(jnp.minimum, jax.tree.map(lambda s: jnp.min(s, initial=1), shares))
+    t = jnp.where(2 * abs(cut) <= abs(whole), 1, first)
+    return jax.tree.map(stop, x, end, clipped, shares)
 
 
 def _coupled(point: Point, H: Operator, penalty: Coupled, u: Vector) -> NewtonSystem:

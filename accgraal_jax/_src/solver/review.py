@@ -106,12 +106,15 @@ class Review:
         )
         state = state.replace(trust=state.trust.replace(radius=radius))
         pause = jnp.minimum(found.products, 2 * SHORTEST_ROUND + patience.age) // 2
+        # Newton steps go on while they work. Unlike other steps they do not drift along a flat
+        # direction, so a blurred slope must be seen several times before it is followed.
+        works = outcome.accepted & (close | (state.residual < walk.state.residual / 2))
+        unsure = found.blurred & found.steady & (patience.idle < c.OPINIONS * c.IDLE_IN_MOTION)
         tested = run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             awaits_test=jnp.zeros_like(fell),
             earliest=walk.steps + pause,  # a costly test is not repeated at once
-            # Newton steps go on while they work. They do not drift along a flat direction.
-            skips=outcome.accepted & (close | (state.residual < walk.state.residual / 2)),
+            skips=works | unsure,
             status=status,
             error=found.error,
             unique=found.unique,

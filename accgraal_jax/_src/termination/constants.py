@@ -22,8 +22,9 @@ FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slo
 NEARLY_FLAT = 0.03  # condition times eps; past it x is nudged further, as long sums round alike
 NUDGE = 16  # roundings of x, which show the noise along a flat direction and add little to it
 MOST_NOISE = 100  # roundings of the size of x and f; a larger jump in the gradient is a kink
-LEAST_BIAS = 1e-6  # of that most; fainter noise means that no large terms cancel to leave a bias
+CANCELS = 1e-4  # of one of those; more noise shows that large terms cancel, and may leave a bias
 NOISE_MARGIN = 30  # one sample of the gradient's rounding can be this much too small
+OPINIONS = 3  # such samples are taken, since one in twenty is zero by chance
 HESSIAN_DRIFT = 0.1  # over the step; eˣ, x⁴ and a barrier all lose over half their curvature
 BUDGET = 200, 2  # products for one solve: so many, and so many more for each step taken
 

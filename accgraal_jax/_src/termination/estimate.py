@@ -160,8 +160,9 @@ def estimate(
     rounding = eps * condition(probe)
     error = jnp.maximum(length(second, landing.offset, weights(probe)), jnp.minimum(step, rounding))
     size = vectors.norm(divide(point.x, here.scaling)) + jnp.sqrt(abs(point.value))
-    most_noise = c.MOST_NOISE * flat_curvature * size
-    downhill, blurred, noise = _real_slope(M, here.rhs, probe, first, landing.surprise, most_noise)
+    downhill, blurred, noise = _real_slope(
+        M, here.rhs, probe, first, landing.surprise, flat_curvature * size
+    )
     finished = probe.finished & first.finished & second.finished
     known = finished & (largest(downhill) == 0) & jnp.isfinite(landing.end.value + error)
     flat_part = mul(here.scaling, receding.left)
@@ -193,7 +194,7 @@ def _stays_held(held: Vector, penalty: Separable, end: Point, residual: Vector, 
 
 
 def _real_slope(
-    M: Operator, rhs: Vector, probe: Solved, step: Solved, surprise: Vector, most_noise: Array
+    M: Operator, rhs: Vector, probe: Solved, step: Solved, surprise: Vector, rounding: Array
 ) -> tuple[Vector, Array, Array]:
     """The estimate's `downhill`, `blurred` and `noise`.
 
@@ -210,10 +211,10 @@ def _real_slope(
     )
     tilt = jnp.sqrt(ratio(yy, yKy, 0.0) * probe.curvature / vectors.size(rhs))
     excuse = jnp.where(step.flat, 0, jnp.minimum(tilt, 1 / c.NOISE_MARGIN)) * left
-    most_noise *= jnp.sqrt(nn)
-    bias = max(1, vectors.size(rhs) ** 0.5 / 2)
-    margin = c.NOISE_MARGIN * jnp.where(abs(slope_noise) > c.LEAST_BIAS * most_noise, bias, 1)
-    excuse += jnp.minimum(margin.astype(nn.dtype) * abs(slope_noise), most_noise)
+    rounding *= jnp.sqrt(nn)
+    sample = abs(slope_noise)
+    sample = jnp.where(sample > c.CANCELS * rounding, jnp.maximum(sample, rounding), sample)
+    excuse += jnp.minimum(c.NOISE_MARGIN * sample, c.MOST_NOISE * rounding)
     real = (probe.flat | step.flat) & ~(abs(slope) <= excuse)
     blur = c.MOST_NOISE * c.eps(nn.dtype) * largest(rhs) * jnp.sqrt(nn)
     blurred = probe.flat & ((abs(slope_noise) < blur) | (probe.curvature > 0))
