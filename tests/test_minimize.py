@@ -45,7 +45,8 @@ def test_evaluations_per_step(variant, per_step):
 
     sol = ag.minimize(fun, np.zeros(4), variant=variant)
     jax.effects_barrier()
-    assert sol.success and len(calls) == sol.num_evals <= per_step * (sol.num_steps + 1)
+    assert sol.success and len(calls) == sol.num_evals
+    assert sol.num_evals <= per_step * (sol.num_steps + 1) + 1  # a test evaluates both of its ends
 
 
 def test_vmap_gives_each_lane_its_own_status():

@@ -109,12 +109,14 @@ class Review:
         # Newton steps go on while they work. Unlike other steps they do not drift along a flat
         # direction, so a blurred slope must be seen several times before it is followed.
         works = outcome.accepted & (close | (state.residual < walk.state.residual / 2))
-        unsure = found.blurred & found.steady & (patience.idle < c.OPINIONS * c.IDLE_IN_MOTION)
+        seen = jnp.maximum(run.retests, patience.idle // c.IDLE_IN_MOTION)
+        unsure = found.blurred & found.steady & (seen < c.OPINIONS)
         tested = run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             awaits_test=jnp.zeros_like(fell),
             earliest=walk.steps + pause,  # a costly test is not repeated at once
             skips=works | unsure,
+            retests=jnp.where(unsure, run.retests + 1, 0),
             status=status,
             error=found.error,
             unique=found.unique,
