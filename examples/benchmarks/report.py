@@ -113,7 +113,6 @@ def _programs(rows: list[Row]) -> str:
     measures: dict[str, Callable[[str], list[float]]] = {
         "Trace and compile, over `optax.lbfgs`'s": functools.partial(over_optax, "compile_seconds"),
         "Kernels in the program, over its": functools.partial(over_optax, "kernels"),
-        "Kernels in a step, over its": functools.partial(over_optax, "step_kernels"),
         "Peak memory, over its": functools.partial(over_optax, "megabytes"),
         "A first call, over that of the fastest JAX peer": calls,
     }
