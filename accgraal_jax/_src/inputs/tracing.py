@@ -109,6 +109,7 @@ class _Flattener:
         self.count = arguments
         self.operations: list[Operation] = []
         self.keys: list[Hashable] = []
+        self._results: dict[Hashable, list[int]] = {}
         self.arrays: dict[int, Any] = {}
         self.floats: dict[int, Any] = {}
         self.constants: dict[int, Any] = {}
@@ -139,11 +140,18 @@ class _Flattener:
             if primitive.name == "jit" and not _constrains_sharding(params):
                 results = self.inline(params["jaxpr"], operands)
             else:
-                results = [self._new() for _ in equation.outvars]
-                self.operations.append(Operation(equation, operands, results))
-                self.keys.append((_equation_key(equation, _RULE_DEPTH), *operands))
+                results = self._apply(equation, operands)
             numbers.update(zip(equation.outvars, results))
         return [read(atom) for atom in closed.outvars]
+
+    def _apply(self, equation: JaxprEqn, operands: list[int]) -> list[int]:
+        """A repeated operation, such as X @ w, is listed once, or the gradient would repeat it."""
+        key = _Hashed((_equation_key(equation, _RULE_DEPTH), *operands))
+        if equation.effects or key not in self._results:
+            self._results[key] = [self._new() for _ in equation.outvars]
+            self.operations.append(Operation(equation, operands, self._results[key]))
+            self.keys.append(key)
+        return self._results[key]
 
 
 def _as_argument(value: Any, aval: Any) -> Any:

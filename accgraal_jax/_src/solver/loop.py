@@ -81,7 +81,6 @@ class Loop:
             fell=zero == 0,
             awaits_test=zero > 0,
             skips=(zero == 0) & (self.schedule.refresher.opens and self.review.looks),
-            retests=count,
             short=zero + self.schedule.first_short,
             extra_evals=count + 1,
             products=count,

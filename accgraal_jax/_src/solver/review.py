@@ -108,20 +108,13 @@ class Review:
         # A costly test is not repeated at once. Nor is one that found a slope without curvature:
         # the steps need time to lengthen along it, which each new Hessian undoes.
         pause = jnp.minimum(found.products, 2 * SHORTEST_ROUND + patience.age) // 2
-        idle_tests = patience.idle // c.IDLE_IN_MOTION
-        slopes = (vectors.largest(found.downhill) > 0) & (idle_tests <= c.OPINIONS)
-        pause += jnp.where(slopes, SHORTEST_ROUND // 4, 0)
-        # Newton steps go on while they work. Unlike other steps they do not drift along a flat
-        # direction, so a blurred slope must be seen several times before it is followed.
+        pause += jnp.where(found.slopes, SHORTEST_ROUND // 4, 0)
         works = outcome.accepted & (close | (state.residual < walk.state.residual / 2))
-        seen = jnp.maximum(run.retests, idle_tests)
-        unsure = found.blurred & found.steady & (seen < c.OPINIONS)
         tested = run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             awaits_test=jnp.zeros_like(fell),
             earliest=walk.steps + pause,
-            skips=works | unsure,
-            retests=jnp.where(unsure, run.retests + 1, 0),
+            skips=works,
             status=status,
             error=found.error,
             unique=found.unique,

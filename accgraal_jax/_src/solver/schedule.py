@@ -34,7 +34,6 @@ class Run(NamedTuple):
     fell: Array  # whether the last round made progress
     awaits_test: Array
     skips: Array  # whether this round takes no steps
-    retests: Array  # the rounds just before it that took none, for a blurred slope
     short: Array  # the relative length of a step that calls for the termination test
     extra_evals: Array  # beyond one a step
     products: Array

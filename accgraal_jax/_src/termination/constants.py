@@ -19,13 +19,16 @@ MISS_ODDS = 1e-3  # of a weak direction: a random vector must shrink to this, or
 SOLVE_SHARE = 1 / 2  # of tol, that the linear solve may leave in the Newton step
 FLAT_ROUNDINGS = {32: 1, 64: 8}  # of curvature; a raw year beside an intercept has 2 in float32
 FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slope stands out
-NEARLY_FLAT = 0.03  # condition times eps; past it x is nudged further, as long sums round alike
-NUDGE = 16  # roundings of x, which show the noise along a flat direction and add little to it
+NEARLY_FLAT = 0.03  # condition times eps; past it the minimiser does not count as unique
+SAMPLES = 6  # of the slope's noise; one alone can be tiny by chance, or exactly zero
+SAMPLE_MARGIN = 5  # a slope this much above the largest is real, and noise moves x this much less
+NUDGE = 1 / 4  # of √eps, relative to x: even long sums round afresh, and f is still quadratic
+FLAT_NUDGE = 16  # roundings of x, where f is flat: more would add to the noise
 MOST_NOISE = 100  # roundings of the size of x and f; a larger jump in the gradient is a kink
 CANCELS = 1e-4  # of one of those; more noise shows that large terms cancel, and may leave a bias
-NOISE_MARGIN = 30  # one sample of the gradient's rounding can be this much too small
-OPINIONS = 3  # such samples are taken, since one in twenty is zero by chance
+NOISE_MARGIN = 30  # roundings, that a long sum may carry
 HESSIAN_DRIFT = 0.1  # over the step; eˣ, x⁴ and a barrier all lose over half their curvature
+NO_DRIFT = 0.01  # in the 2-norm; about the odds that a barrier hides in so little
 BUDGET = 200, 2  # products for one solve: so many, and so many more for each step taken
 
 # Giving up
@@ -41,7 +44,8 @@ ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 # No minimiser
 
 COLLAPSE = 0.55  # the share of its digits that an entry's curvature has lost, if it is in a tail
-AHEAD = 3  # times the way travelled: there a tail has lost this many times the digits of its slope
+AHEAD = 3  # times the way travelled, by which a tail's slope has faded
+FAR = 1000  # and within which any exponential has underflowed or turned
 ONE_SIDED = 10  # a direction recedes if its slope behind x is this much more than noise
 TAIL_DEPTH = 0.85  # the share of the digits by which the slope falls before its decay is judged
 TAIL_SPAN = 0.05  # the share of the way over which it is judged

@@ -51,40 +51,35 @@ def decide(
     moved, size = vectors.sums(lambda x, x0: (abs(x - x0), abs(x)), point.x, start.x)
     origin = jax.tree.map(lambda x0: jnp.where(c.NOISE_MARGIN * moved < size, 0, x0), start.x)
     travel = vectors.sub(point.x, origin)
-    found = estimate(problem, point, H, u, preconditioner, travel, tol, patience.age)
 
-    # A faint slope can hide from one test, so then two must pass.
-    confirmed = ~found.blurred | (patience.error <= tol)
+    lasting = recession.lasting_curvature(start, point, travel, D)
+    curved = jax.tree.map(lambda D, travel: jnp.where(D > 0, travel, 0), lasting, travel)
+    found = estimate(problem, point, H, u, preconditioner, curved, tol, patience.age)
+
     progress = fell | (found.error < patience.error / 2)
-    still = found.steady & (vectors.largest(found.downhill) == 0)
+    still = found.steady & jnp.isfinite(found.error)
     idle = jnp.where(still, c.IDLE_AT_NOISE, c.IDLE_IN_MOTION).astype(jnp.int32)
     patience = patience.replace(
         idle=jnp.where(progress, 0, patience.idle + idle),
         error=jnp.where(progress, found.error, patience.error),
     )
     stalled = patience.idle >= c.PATIENCE
-    converged = (found.error <= tol) & found.steady & confirmed
+    converged = (found.error <= tol) & found.steady
     # Where rounding stops progress, the step need only be short beside the whole of x. A Hessian
     # that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
     short = (found.step <= tol) & (found.steady | stalled)
     converged |= ~progress & (short | _is_zero(point, found, start.x, D))
 
-    # The Jacobi scaling hides a tail in which whole entries have lost their curvature.
-    def without_collapsed(D: Array, travel: Array, g0: Array) -> Array:
-        return jnp.where(D * abs(travel) <= eps**c.COLLAPSE * abs(g0), 0, D)
-
     def mix(travel: Array, flat_part: Array, D: Array) -> Array:
         pure = jnp.where(abs(flat_part) > eps**0.5 * abs(travel), flat_part, 0)
         return jnp.where(D == 0, travel, pure)
 
-    lasting = jax.tree.map(without_collapsed, D, travel, start.grad)
-    mixed = jax.tree.map(mix, travel, found.flat_part, lasting)
-    doubtful = jnp.where(converged, vectors.largest(mixed) > 0, ~fell | ~found.steady)
-    rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, found.flat_part, mixed)
+    uncurved = jax.tree.map(mix, travel, found.flat_part, lasting)
+    doubtful = jnp.where(converged, vectors.largest(uncurved) > 0, ~fell | ~found.steady)
+    rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, uncurved)
 
     def look_along(v: Vector) -> tuple[Array, Array]:
-        wanted = doubtful & (vectors.dot(v, found.downhill) >= 0)
-        return recession.is_in_a_tail(problem, point, origin, v, lasting, wanted)
+        return recession.is_in_a_tail(problem, point, origin, v, lasting, doubtful, converged)
 
     in_tail, evaluations = lax.map(look_along, rays)
     at_rest = stalled | (converged & found.flat)
@@ -92,7 +87,7 @@ def decide(
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
-    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + 1
+    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + found.evaluations
     return Decision(status.astype(jnp.int32), found, patience, evaluations)
 
 
@@ -104,5 +99,5 @@ def _is_zero(point: Point, found: Estimate, x0: Vector, D: Vector) -> Array:
 
     size, start_size = vectors.sums(terms, point.x, found.end.x, x0, D)
     limit = (c.ZERO_ROUNDINGS * c.eps(size.dtype)) ** 2 * jnp.maximum(abs(point.value), start_size)
-    lost = size <= jnp.minimum(vectors.size(x0) * limit, (c.ZERO_NOISE * found.noise) ** 2)
+    lost = size <= jnp.minimum(vectors.size(x0) * limit, (c.ZERO_NOISE * found.surprise) ** 2)
     return lost & found.steady & jnp.isfinite(found.error)

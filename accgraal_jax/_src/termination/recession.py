@@ -17,10 +17,32 @@ from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.vectors import Vector
 
 
+def lasting_curvature(start: Point, point: Point, travel: Vector, D: Vector) -> Vector:
+    """The Hessian's diagonal D, or zero where it has collapsed, which the Jacobi scaling hides."""
+    eps, fall = c.eps(point.value.dtype), abs(start.value - point.value)
+
+    def one(D: Array, travel: Array, g0: Array) -> Array:
+        # With its first slope, an entry would go much further now, and gain more than f has.
+        further = D * abs(travel) <= eps**c.COLLAPSE * abs(g0)
+        return jnp.where(further & (c.ONE_SIDED * jnp.sqrt(D) * jnp.sqrt(fall) <= abs(g0)), 0, D)
+
+    return jax.tree.map(one, D, travel, start.grad)
+
+
 def is_in_a_tail(
-    problem: Problem, point: Point, origin: Vector, v: Vector, D: Vector, wanted: Array
+    problem: Problem,
+    point: Point,
+    origin: Vector,
+    v: Vector,
+    D: Vector,
+    wanted: Array,
+    converged: Array,
 ) -> tuple[Array, Array]:
-    """Look along the ray x + tv, from about `origin`. Also returns the evaluations made."""
+    """Look along the ray x + tv, from about `origin`. Also returns the evaluations made.
+
+    Entries that keep their curvature D make the ray inexact, so that a faint rise ahead must be
+    excused, and a look far ahead says nothing. Until x has converged, f must not rise at x itself.
+    """
     penalty, eps = problem.penalty, c.eps(point.value.dtype)
     if isinstance(penalty, Separable):  # a minimiser lies before a bound, or before L1 takes over
         v = jax.tree.map(_unless_blocked, v, penalty.l1, penalty.lower, penalty.upper)
@@ -30,52 +52,52 @@ def is_in_a_tail(
         rise = penalty.value(penalty.project(far)) - penalty.value(point.x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(point.x))
     base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(point.x, origin), v))
-    vv, xx = vectors.sums(lambda v, x, D: (D * v * v, D * x * x), v, point.x, D)
-    moves = vectors.largest(v) > 0
-    flat = c.flat_curvature(vv.dtype, problem.has_hessian)
-    rounding = flat * (vv + jnp.sqrt(vv) * jnp.sqrt(xx))
+    vv, xx, slope = vectors.sums(
+        lambda v, x, g, D: (D * v * v, D * x * x, v * g), v, point.x, point.grad, D
+    )
+    flat = c.NOISE_MARGIN * c.flat_curvature(vv.dtype, problem.has_hessian)
+    size = jnp.sqrt(vv) * jnp.sqrt(xx)
+    rounding = flat * (vv + size)
+    wanted &= (vectors.largest(v) > 0) & (converged | (vv == 0) | (slope <= eps * size))
 
     def descent(t: Array) -> Array:
         x = vectors.add_scaled(base, t, v)
-        return -vectors.dot(v, problem.evaluate(x if penalty is None else penalty.project(x)).grad)
+        there = problem.evaluate(x if penalty is None else penalty.project(x))
+        return jnp.where(there.value == jnp.inf, -jnp.inf, -vectors.dot(v, there.grad))
 
     def level(behind: Array) -> Array:
-        return jnp.maximum(behind * eps**c.TAIL_DEPTH, c.NOISE_MARGIN * rounding)
+        return jnp.maximum(behind * eps**c.TAIL_DEPTH, rounding)
 
-    # In turn: the descent ahead and behind, bisection for where it is down to `level`, and the
-    # descent a little before that.
-    last = 2 + c.BISECTIONS
+    # In turn: the descent ahead, behind and far ahead, bisection for where it is down to `level`,
+    # and the descent a little before that.
+    places, last = jnp.array([c.AHEAD, 0, c.FAR], vv.dtype), 3 + c.BISECTIONS
 
     def look(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, ahead, behind, low, high, _ = carry
+        count, seen, low, high = carry
         middle = jnp.where(count == last, (1 - c.TAIL_SPAN) * low, jnp.sqrt(low) * jnp.sqrt(high))
-        found = descent(jnp.where(count == 0, c.AHEAD, jnp.where(count == 1, 0, middle)))
-        steep = found >= level(behind)
+        found = descent(jnp.where(count < 3, places[jnp.minimum(count, 2)], middle))
+        steep = found >= level(seen[1])
         return (
             count + 1,
-            jnp.where(count == 0, found, ahead),
-            jnp.where(count == 1, found, behind),
-            jnp.where((count >= 2) & steep, middle, low),
-            jnp.where((count >= 2) & ~steep, middle, high),
-            found,
+            jnp.where(jnp.arange(4) == jnp.minimum(count, 3), found, seen),
+            jnp.where((count >= 3) & steep, middle, low),
+            jnp.where((count >= 3) & ~steep, middle, high),
         )
 
     def going(carry: tuple[Array, ...]) -> Array:
-        count, ahead, behind = carry[:3]
-        faded = ahead <= c.NOISE_MARGIN * rounding + eps**c.AHEAD * behind
-        recedes = (count < 2) | (faded & (behind > c.ONE_SIDED * level(0 * behind)))
-        return wanted & moves & (count <= last) & (ahead >= -c.NOISE_MARGIN * flat * vv) & recedes
+        count, (ahead, behind, far, _) = carry[:2]
+        never_rises = (ahead >= -flat * vv) & ~((far < 0) & (vv == 0))
+        fades = (ahead <= level(behind)) & (behind > c.ONE_SIDED * rounding)
+        return wanted & (count <= last) & never_rises & ((count < 2) | fades)
 
     zero = jnp.zeros_like(vv)
     start: tuple[Array, ...] = (
         zero.astype(jnp.int32),
-        zero,
-        zero,
+        jnp.tile(zero, 4),
         zero + 1e-30,
         zero + c.AHEAD,
-        zero,
     )
-    count, _, behind, _, _, before = lax.while_loop(going, look, start)
+    count, (_, behind, _, before), _, _ = lax.while_loop(going, look, start)
     edge = level(behind)
     return (count > last) & (before / edge <= (behind / edge) ** c.TAIL_DECAY), count
 
