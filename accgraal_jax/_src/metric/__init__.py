@@ -6,10 +6,11 @@ A metric sees only secant pairs, and any Hessian that it is handed.
 from accgraal_jax._src import vectors
 from accgraal_jax._src.metric.dense import Dense
 from accgraal_jax._src.metric.diagonal import Diagonal
-from accgraal_jax._src.metric.limited_memory import Factored, LimitedMemory
+from accgraal_jax._src.metric.limited_memory import Factored as Factored
+from accgraal_jax._src.metric.limited_memory import LimitedMemory
 from accgraal_jax._src.vectors import Vector
 
-Learned = Diagonal | Dense | LimitedMemory | Factored
+Learned = Diagonal | Dense | LimitedMemory
 Metric = Learned | None
 
 NAMES = (None, "auto", "diagonal", "dense", "limited_memory")

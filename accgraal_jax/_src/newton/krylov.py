@@ -25,7 +25,6 @@ class Solved(NamedTuple):
     image: Vector  # K·solution
     left: Vector  # M times the residual
     K_left: Vector  # if it is flat
-    curvature: Array  # ⟨left, K·left⟩ if it is flat, or zero where that is next to nothing
     gain: Array  # Σ 1/θ over the Ritz values θ of MK, so at least 1/θ for the least
     flat: Array  # whether it stopped because K has no curvature along what is left
     finished: Array  # whether it stopped for that or because little was left
@@ -33,11 +32,12 @@ class Solved(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Solve Kx = b from `start` = Mb, until every entry of weights·M(b - Kx) is within ±1."""
+    """Solve Kx = b from `start` = Mb, until weights·M(b - Kx) has a norm within 1."""
 
     start: Vector
     weights: Vector
     budget: Array  # of products
+    euclidean: Array | bool = False  # or else the largest entry
 
 
 class _Iterate(NamedTuple):
@@ -51,17 +51,20 @@ class _Iterate(NamedTuple):
     gain: Array
     p_gain: Array
     flat: Array
-    pure: Array
     products: Array
 
 
 def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved:
-    start, weights, budget = task
+    start, weights, budget, euclidean = task
     size = vectors.largest(start)
     weights = vectors.scale(size, weights)
 
     def is_small(z: Vector) -> Array:
-        return vectors.largest(vectors.mul(weights, z)) <= 1
+        # Squares, or counts of the entries that are too large
+        def terms(w: Array, z: Array) -> tuple[Array]:
+            return (jnp.where(euclidean, (w * z) ** 2, jnp.where(abs(w * z) <= 1, 0, 2)),)
+
+        return vectors.sums(terms, weights, z)[0] <= 1
 
     def going(s: _Iterate) -> Array:
         return ~is_small(s.z) & ~s.flat & (s.products < budget) & jnp.isfinite(s.gain)
@@ -74,8 +77,7 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         MKp = M(Kp)
         alpha = ratio(zKz, vectors.dot(Kp, MKp), jnp.nan)
         # What is left is purified for as long as that goes fast, and takes no long step.
-        pure = zKz <= _PURE * flat_curvature * zz
-        purifying = ~pure & (beta < 1 / 4) & (alpha < 3 * s.gain)
+        purifying = (zKz > _PURE * flat_curvature * zz) & (beta < 1 / 4) & (alpha < 3 * s.gain)
         flat = (zKz <= flat_curvature * zz) & ~purifying
         alpha = jnp.where(flat, 0, alpha)
         x, Kx, z = (
@@ -84,14 +86,12 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
             add_scaled(s.z, -alpha, MKp),
         )
         return _Iterate(
-            x, Kx, z, Kz, p, Kp, zKz, s.gain + alpha * p_gain, p_gain, flat, pure, s.products + 1
+            x, Kx, z, Kz, p, Kp, zKz, s.gain + alpha * p_gain, p_gain, flat, s.products + 1
         )
 
     z = vectors.scale(ratio(1.0, size, 0.0), start)
     zeros, zero = vectors.scale(0.0, z), jnp.zeros_like(size)
-    first = _Iterate(
-        zeros, zeros, z, zeros, zeros, zeros, zero, zero, zero, zero > 0, zero == 0, 0 * budget
-    )
+    first = _Iterate(zeros, zeros, z, zeros, zeros, zeros, zero, zero, zero, zero > 0, 0 * budget)
     end = lax.while_loop(going, iterate, first)
     # Each iteration has added to x a multiple of what is flat in z. Together they make `gain`.
     drift = jnp.where(end.flat, end.gain, 0)
@@ -100,7 +100,6 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         image=vectors.scale(size, add_scaled(end.Kx, -drift, end.Kz)),
         left=vectors.scale(size, end.z),
         K_left=vectors.scale(size, end.Kz),
-        curvature=jnp.where(end.pure, 0, size * end.zKz * size),
         gain=end.gain,
         flat=end.flat,
         finished=end.flat | is_small(end.z),
@@ -129,9 +128,9 @@ def solve_in_turn(
         new = solve(K, M, task, flat_curvature)
         return jax.tree.map(lambda all, new: all.at[number].set(new), done, new), notes
 
-    vector, _, count = stages[0]([], notes)[0]
+    vector, _, count, _ = stages[0]([], notes)[0]
     number = jnp.zeros((), vectors.real_dtype(vector))
-    blank = Solved(vector, vector, vector, vector, number, number, number > 0, number > 0, count)
+    blank = Solved(vector, vector, vector, vector, number, number > 0, number > 0, count)
     stacked = jax.tree.map(lambda leaf: jnp.stack([jnp.zeros_like(leaf)] * len(stages)), blank)
     done, notes = lax.fori_loop(0, len(stages), turn, follow((stacked, notes), vector))
     return split(done), notes

@@ -40,7 +40,8 @@ class Loop:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(Refresher(self.problem, self.method, type(self.metric)), self.tol)
+        refresher = Refresher(self.problem, self.method, type(self.metric))
+        return Schedule(refresher, self.tol, self.gtol)
 
     @property
     def review(self) -> Review:
@@ -78,6 +79,7 @@ class Loop:
             opened=count,
             earliest=count,
             hessian_step=count,
+            hessian_residual=state.safeguard.record,
             fell=zero == 0,
             awaits_test=zero > 0,
             skips=(zero == 0) & (self.schedule.refresher.opens and self.review.looks),

@@ -11,7 +11,7 @@ from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver import steps
-from accgraal_jax._src.solver.schedule import SHORTEST_ROUND, Run, Schedule
+from accgraal_jax._src.solver.schedule import Run, Schedule
 from accgraal_jax._src.solver.solution import Step
 from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.termination.decision import Curvature, decide
@@ -54,8 +54,8 @@ class Review:
         measured = (run.energy > 0) & (not isinstance(self.problem.penalty, Coupled))
         least = jnp.where(measured, eps**c.LEAST_FALL * scaled**2, 0)
         fell = (
-            (value < run.value - least - 16 * self.problem.value_eps * abs(value))
-            | (run.walk.fall > least + eps * run.energy + 100 * eps**2 * abs(value))
+            (value < run.value - least - c.VALUE_ROUNDINGS * self.problem.value_eps * abs(value))
+            | (run.walk.fall > least + eps * run.energy + c.FALL_ROUNDINGS * eps**2 * abs(value))
             | (residual < run.residual)
         )
         value = jnp.minimum(value, run.value)
@@ -63,7 +63,7 @@ class Review:
 
     def _look(self, run: Run) -> Run:
         walk, refresher = run.walk, self.schedule.refresher
-        forms = self.schedule.can_afford_hessian(run) | refresher.is_exact
+        forms = self.schedule.wants_hessian(run, walk) | refresher.is_exact
         state, D, u, products = refresher.refresh(walk.state, run.scaling, run.age, forms)
         energy = vectors.sums(lambda x, D: (D * x * x,), state.best.x, D)[0]
         return run._replace(
@@ -72,6 +72,7 @@ class Review:
             scaling=u,
             energy=jnp.where(jnp.isfinite(energy), energy, run.energy),
             hessian_step=jnp.where(forms, walk.steps + 1, run.hessian_step),
+            hessian_residual=jnp.where(forms, run.residual, run.hessian_residual),
             products=run.products + products,
         )
 
@@ -96,7 +97,9 @@ class Review:
             self.problem, self.start, walk.state.best, curvature, tol, patience, fell
         )
         # The pure method keeps the Newton step only as its last, or if its own steps get nowhere.
-        slack = jnp.where(fell & (walk.state.metric is None), -jnp.inf, 100 * eps**2 * run.energy)
+        slack = jnp.where(
+            fell & (walk.state.metric is None), -jnp.inf, c.FALL_ROUNDINGS * eps**2 * run.energy
+        )
         close = found.steady & (jnp.minimum(found.error, found.step) <= tol)
         close |= status == Status.SUCCESS
         slack = jnp.where(close, jnp.finfo(slack.dtype).max, slack)
@@ -105,10 +108,9 @@ class Review:
             state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)
         )
         state = state.replace(trust=state.trust.replace(radius=radius))
-        # A costly test is not repeated at once. Nor is one that found a slope without curvature:
-        # the steps need time to lengthen along it, which each new Hessian undoes.
-        pause = jnp.minimum(found.products, 2 * SHORTEST_ROUND + patience.age) // 2
-        pause += jnp.where(found.slopes, SHORTEST_ROUND // 4, 0)
+        # Newton steps go on while they work. Otherwise a costly test is not repeated at once.
+        pause = jnp.minimum(found.products // 2, c.SHORTEST_ROUND + patience.age // 2)
+        pause += jnp.where(found.slopes, c.FOLLOW, 0)
         works = outcome.accepted & (close | (state.residual < walk.state.residual / 2))
         tested = run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
@@ -119,7 +121,7 @@ class Review:
             error=found.error,
             unique=found.unique,
             patience=patience.replace(age=run.patience.age),
-            short=run.short * jnp.clip(tol / found.error, 0.03, 0.3),
+            short=run.short * jnp.clip(tol / found.error, *c.SHORTER),
             extra_evals=run.extra_evals + evaluations,
             products=run.products + found.products,
         )

@@ -10,11 +10,13 @@ from accgraal_jax._src import vectors
 from accgraal_jax._src.solver.refresh import Refresher
 from accgraal_jax._src.solver.steps import Walk
 from accgraal_jax._src.states import Patience
-from accgraal_jax._src.termination.constants import eps
+from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.vectors import Vector
 
-SHORTEST_ROUND = 64  # steps, unless Hessians come sooner; later rounds are half the run
-_HESSIAN_SHARE = 0.6  # of its cost, that the steps must have reached before it is formed
+# In units of the Hessian's cost:
+_FIRST_WAIT, _WAIT = 0.25, 0.6  # the steps that come before it is formed, and formed again
+_WORTHWHILE = 1.5  # and those that would be needed without it
+_WITH_TEST = 1.5  # times the solve alone, if there is no Hessian
 
 
 class Run(NamedTuple):
@@ -31,6 +33,7 @@ class Run(NamedTuple):
     opened: Array  # the step at which this round began
     earliest: Array  # and before which it may not end
     hessian_step: Array  # and at which the Hessian was last formed
+    hessian_residual: Array  # the safeguard's record then
     fell: Array  # whether the last round made progress
     awaits_test: Array
     skips: Array  # whether this round takes no steps
@@ -48,6 +51,7 @@ class Run(NamedTuple):
 class Schedule:
     refresher: Refresher
     tol: Array | None
+    gtol: Array | None
 
     @property
     def is_newton(self) -> bool:
@@ -59,33 +63,39 @@ class Schedule:
         if self.tol is None:
             return 0.0
         if self.is_newton:
-            return self.tol**0.5 / 2  # the test's own Newton step then squares the error
-        # A test without the matrix is dear, so it is made when it is likely to pass.
-        return self.tol**0.5 / 100 if self.refresher.has_metric else self.tol
+            return c.SHORT_BEFORE_NEWTON * self.tol**0.5
+        return c.SHORT_BEFORE_KRYLOV * self.tol**0.5 if self.refresher.has_metric else self.tol
 
-    def can_afford_hessian(self, run: Run) -> Array:
-        return run.walk.steps - run.hessian_step >= self._hessian_interval
+    def wants_hessian(self, run: Run, walk: Walk) -> Array:
+        """Whether the steps since the last one have cost as much, or at their rate will."""
+        cost, steps = min(self.refresher.cost, 2.0**30), walk.steps - run.hessian_step
+        if self.refresher.is_exact:
+            return steps >= int(_WAIT * cost) + 2
+        residual, dtype = run.hessian_residual, walk.fall.dtype
+        if self.tol is not None:
+            needed = -_WITH_TEST * jnp.log(self.tol)
+        else:
+            needed = jnp.log(residual / jnp.maximum(self.gtol, c.eps(dtype) * residual))
+        gained = jnp.log(residual / walk.state.safeguard.record)
+        waited = steps >= jnp.where(run.hessian_step == 0, _FIRST_WAIT * cost, _WAIT * cost)
+        slow = steps.astype(dtype) * needed >= _WORTHWHILE * cost * gained
+        return (waited & slow) | (steps >= cost)
 
     def is_short(self, run: Run, walk: Walk) -> Array:
         """Whether the last step of this round's `walk` suggests that the test may pass."""
-        # Without the Hessian, the error is more steps long the more steps the run has taken.
-        steps_long = 1 if self.is_newton else 1 + (run.patience.age + walk.steps) // 4
+        age = run.patience.age + walk.steps
+        steps_long = 1 if self.is_newton else 1 + age // c.STEPS_PER_LENGTH
         relative = run.short / jnp.asarray(steps_long).astype(run.short.dtype)
-        relative = jnp.maximum(jnp.where(walk.fall > 0, relative, 0), 2 * eps(relative.dtype))
+        relative = jnp.maximum(jnp.where(walk.fall > 0, relative, 0), 2 * c.eps(relative.dtype))
         floor = 0.0 if self.tol is None else self.tol**2 * vectors.norm1(self.refresher.problem.x0)
         short = walk.s_norm <= relative * (walk.x_norm + floor)
         if self.tol is not None and walk.state.metric is not None:
-            # A step along a flat direction is long, but gains nothing.
-            short |= abs(walk.slope) < eps(relative.dtype) / 16 * walk.fall
+            short |= abs(walk.slope) < c.NO_GAIN * c.eps(relative.dtype) * walk.fall
         return short & (walk.steps > run.earliest)
 
     def is_over(self, run: Run, walk: Walk) -> Array:
-        end = run.opened + jnp.maximum(SHORTEST_ROUND, (run.patience.age + run.opened) // 2)
+        end = run.opened + jnp.maximum(c.SHORTEST_ROUND, (run.patience.age + run.opened) // 2)
+        due = walk.steps >= end
         if self.refresher.feeds:  # but until x has moved, a new Hessian would be the old one
-            due = jnp.minimum(end, run.hessian_step + self._hessian_interval + 2)
-            end = jnp.where(walk.fall > 0, due, end)
-        return run.skips | self.is_short(run, walk) | (walk.steps >= jnp.maximum(end, run.earliest))
-
-    @property
-    def _hessian_interval(self) -> int:
-        return int(_HESSIAN_SHARE * min(self.refresher.cost, 2**30))
+            due |= (walk.fall > 0) & self.wants_hessian(run, walk)
+        return run.skips | self.is_short(run, walk) | (due & (walk.steps >= run.earliest))

@@ -14,6 +14,7 @@ from accgraal_jax._src.method.one_call import OneCall, OneCallState, Outcome
 from accgraal_jax._src.method.paper import Paper, PaperState
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver.solution import History, Step
+from accgraal_jax._src.termination.constants import VALUE_ROUNDINGS
 
 PAPER = Paper(paper_constants())
 
@@ -54,7 +55,7 @@ class Stepper:
         return loop(walk, self._accelerated if walk.paper is None else self._paper, True)
 
     def _rounding(self, size: Array) -> Array:
-        return 16 * self.problem.value_eps * size
+        return VALUE_ROUNDINGS * self.problem.value_eps * size
 
     def _quasi_newton(self, walk: Walk, ceiling: Array) -> Walk:
         query, move = self.method.quasi_newton_query(walk.state)

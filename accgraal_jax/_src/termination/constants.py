@@ -13,6 +13,17 @@ DEFAULT_TOL = {32: 3e-4, 64: 1e-6}  # within reach up to condition numbers of 1e
 LOOSEST_TOL = 0.01  # further out, a Newton step is too poor a measure of the error
 UNCOUPLED = 1e-3  # the most that other entries may add to a row of K, if it stands alone
 
+# When to test. A round of steps ends when one is so short that the test is likely to pass.
+
+SHORT_BEFORE_NEWTON = 1 / 2  # of √tol; the test's own Newton step then squares the error
+SHORT_BEFORE_KRYLOV = 1 / 100  # of √tol, since a test without the matrix is dear
+STEPS_PER_LENGTH = 4  # without it, the error is a step longer for every so many steps taken
+SHORTER = 0.03, 0.3  # the range of the factor on that length after a failed test
+NO_GAIN = 1 / 16  # roundings of the round's fall; a long step that gains less is along flat ground
+SHORTEST_ROUND = 64  # steps, unless Hessians come sooner; later rounds are half the run
+FOLLOW = 16  # steps that lengthen along a slope without curvature, before a Hessian undoes that
+LONG_RUN = 256  # steps, after which every round is tested: a Newton step may then do better
+
 # The error estimate
 
 MISS_ODDS = 1e-3  # of a weak direction: a random vector must shrink to this, or prove flat
@@ -33,9 +44,10 @@ BUDGET = 200, 2  # products for one solve: so many, and so many more for each st
 
 # Giving up
 
-LONG_RUN = 256  # steps, after which every round is tested: a Newton step may then do better
+VALUE_ROUNDINGS = 16  # a smaller change of F's value says nothing
+FALL_ROUNDINGS = 100  # squared, of F's size: the fall that the gradient's rounding can feign
 LEAST_FALL = 1 / 2  # of the digits of what a Jacobi step promises; at a kink, steps gain less
-PATIENCE = 40
+PATIENCE = 40  # the idleness at which a run gives up
 IDLE_AT_NOISE = 10  # of that, for a round with no progress while the Hessian holds still
 IDLE_IN_MOTION = 2  # and while it changes or f slopes: 20 rounds lead away from any barrier
 ZERO_ROUNDINGS = 100  # x is zero if it is within this many roundings of f's or x₀'s scale

@@ -91,8 +91,8 @@ def estimate(
         return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights(probe)), budget)
 
     def shrink_random(_: list[Solved], landing: Landing) -> tuple[Task, Landing]:
-        even = jax.tree.map(lambda w: 0 * w + vectors.size(u) ** 0.5 / c.MISS_ODDS, loose)
-        return Task(here.free(vectors.random_signs(u, 16 * age)), even, budget), landing
+        even = jax.tree.map(lambda w: 0 * w + 1 / c.MISS_ODDS, loose)
+        return Task(here.free(vectors.random_signs(u, 16 * age)), even, budget, True), landing
 
     def first_step(done: list[Solved], landing: Landing) -> tuple[Task, Landing]:
         probe = done[0]
