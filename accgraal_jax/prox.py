@@ -9,7 +9,7 @@ from typing import Any
 
 from accgraal_jax._src.records import Saved
 
-__all__ = ["custom", "elastic_net", "group_lasso", "l1", "projection"]
+__all__ = ["custom", "elastic_net", "group_lasso", "l1", "nuclear", "projection", "psd"]
 
 
 class ElasticNet(Saved):
@@ -20,6 +20,14 @@ class ElasticNet(Saved):
 class GroupLasso(Saved):
     strength: Any
     groups: Any
+
+
+class Nuclear(Saved):
+    strength: Any
+
+
+class PSD(Saved):
+    pass
 
 
 class Custom(Saved):
@@ -52,6 +60,25 @@ def group_lasso(strength: Any, groups: Any = None) -> GroupLasso:
             `np.arange(rows)[:, None]`. By default each leaf is one group.
     """
     return GroupLasso(strength=strength, groups=groups)
+
+
+def nuclear(strength: Any = 1.0) -> Nuclear:
+    """The penalty strength·Σ σᵢ on the singular values of each leaf that has two axes.
+
+    It favours matrices of low rank. Vectors and scalars among the parameters stay free.
+
+    Args:
+        strength: A scalar, or a pytree prefix of scalars.
+    """
+    return Nuclear(strength=strength)
+
+
+def psd() -> PSD:
+    """Keep each leaf that has two axes symmetric and positive semidefinite.
+
+    Vectors and scalars among the parameters stay free.
+    """
+    return PSD()
 
 
 def projection(project: Callable[..., Any], *args: Any, **kwargs: Any) -> Custom:

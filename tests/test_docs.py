@@ -40,7 +40,10 @@ def test_blocks_run_in_order(page):
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "page"})
 
 
-@pytest.mark.parametrize("module", ["transform", "solver.minimize", "solver.sweep"])
+@pytest.mark.parametrize(
+    "module",
+    ["transform", "readout", "inference", "host", "solver.minimize", "solver.sweep", "solver.path"],
+)
 def test_docstrings(module):
     failed, attempted = doctest.testmod(importlib.import_module(f"accgraal_jax._src.{module}"))
     assert attempted and not failed

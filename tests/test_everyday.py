@@ -39,7 +39,7 @@ def test_a_slice_of_the_generator(first):
     assert sum(outcome == "right" for outcome, _ in outcomes) >= 19
 
 
-@pytest.mark.parametrize("seed", [499, 611])
+@pytest.mark.parametrize("seed", [499, 611, 2342, 300071])
 def test_separation_is_seen_though_the_run_has_gone_far_down_the_tail(seed):
     assert everyday.draw(seed).solve().status == ag.Status.NO_MINIMISER
 
@@ -130,12 +130,9 @@ def test_an_elastic_net_on_a_rare_level(rng):
     strength = 1e-6 * abs(X.T @ (y - y.mean())).max() / 1200 * np.array([1, 1, 1, 0])
     logits = [np.log(y[level].mean() / (1 - y[level].mean())) for level in X.T[:2] == 1]
     half = (logits[1] - logits[0]) / 2
-    # One rounding of the gradient moves this answer by 1e-5, which is tens of default tols.
-    for tol in (None, 1e-3):
-        prox = ag.prox.elastic_net(strength, strength)
-        sol = ag.minimize(logistic, np.zeros(4), (X, y), prox=prox, tol=tol)
-        assert sol.error < 1e-3 and (sol.success or (sol.status, tol) == (ag.Status.STALLED, None))
-        np.testing.assert_allclose(sol.x, [-half, half, 0, np.mean(logits)], atol=5e-5)
+    sol = ag.minimize(logistic, np.zeros(4), (X, y), prox=ag.prox.elastic_net(strength, strength))
+    assert sol.success
+    np.testing.assert_allclose(sol.x, [-half, half, 0, np.mean(logits)], atol=2e-6)
 
 
 def test_a_hessian_that_underflows_gives_no_false_success(rng, float32):

@@ -210,11 +210,18 @@ def test_equinox_and_flax_modules():
     np.testing.assert_allclose(sol.x["params"]["kernel"][:, 0], expected[:3], atol=1e-3)
 
 
-def test_sparse_data():
+@pytest.mark.parametrize(
+    "form", [sparse.BCOO.fromdense, scipy.sparse.csr_matrix, scipy.sparse.csc_array]
+)
+def test_sparse_data(form):
     X, y = regression(60, 5)
-    X[abs(X) < 1] = 0
-    sol = ag.minimize(objectives.least_squares, np.zeros(5), (sparse.BCOO.fromdense(X), y))
-    np.testing.assert_allclose(sol.x, np.linalg.lstsq(X, y)[0])
+    X, expected = X.astype(int), np.linalg.lstsq(X.astype(int), y)[0]
+    sol = ag.minimize(objectives.least_squares, np.zeros(5), (form(X), y))
+    np.testing.assert_allclose(sol.x, expected)
+    for solve in (ag.sweep, ag.path):
+        args = form(X), np.stack([y, 2 * y])
+        sols = solve(objectives.least_squares, np.zeros(5), args, in_axes=(None, (None, 0)))
+        np.testing.assert_allclose(sols.x, [expected, 2 * expected])
 
 
 @pytest.mark.parametrize(("size", "on_host"), [(3, False), (3, True), (300, True)])
@@ -241,7 +248,6 @@ def test_objectives_with_only_a_reverse_rule(size, on_host):
         (jnp.sum, {"flag": True}, {}, "no unknowns"),
         (jnp.sum, [[0.0], [1, 2]], {}, "x0 is not an array of numbers"),
         (jnp.sum, [0.0], dict(args=(pd.Series(["a"]),)), r"args\[0\] is not an array of numbers"),
-        (jnp.sum, [0.0], dict(args=(scipy.sparse.eye(2),)), "BCOO"),
         (jnp.sum, [0.0], dict(tol=-1.0), "tol must be"),
         (jnp.sum, [0.0], dict(metric="newton"), "Unknown metric"),
         (jnp.sum, np.zeros(10**5), dict(metric="dense"), "limited to 4096"),

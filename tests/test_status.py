@@ -133,6 +133,7 @@ def test_generated_problems(size):
         *((seed, None) for seed in (657, 953, 100396, 100583, 100598)),  # weak, in small units
         *((seed, tol) for seed in (200158, 200172) for tol in (None, 0.01)),  # weak and mixed
         *((seed, None) for seed in (404, 636, 850, 200764, 200834)),  # beyond float32
+        *((seed, None) for seed in (320516, 321086)),  # the probe alone misjudges them
     ],
 )
 def test_generated_problems_that_invite_a_false_success(seed, tol):
@@ -197,6 +198,26 @@ def test_a_faint_barrier_is_not_masked_by_a_stronger_term(size):
     sol = ag.minimize(fun, np.r_[1 + 1e-9, np.full(size, 3.000001)])
     assert sol.success
     np.testing.assert_allclose(sol.x, np.r_[2, np.full(size, 3)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [5, 300])
+def test_nor_is_one_that_is_spread_over_the_unknowns(size):
+    def fun(x, normal):
+        room = normal @ (x - 3)
+        return jnp.sum((x - 3 - room * normal) ** 2) + 1e-12 * (room - jnp.log(room))
+
+    for seed in range(5):
+        normal, across = np.linalg.qr(np.random.default_rng(seed).normal(size=(size, 2)))[0].T
+        sol = ag.minimize(fun, 3 + 1e-9 * normal + 1e-6 * across, (normal,))
+        assert sol.success
+        np.testing.assert_allclose(sol.x, 3 + normal, rtol=1e-5)
+
+
+def test_a_long_exponential_is_not_taken_for_a_tail():
+    assert ag.minimize(lambda x: jnp.sum(jnp.cosh(x - 1)), np.full(300, 700.0)).success
+    for case in map(generated.draw, (505, 134, 320152)):
+        sol = ag.minimize(generated.objective, case.x0, (case.data,), max_steps=1500)
+        assert sol.status in (S.MAX_STEPS, S.STALLED) or case.error(sol.x) < 10 * case.tol
 
 
 def test_a_stalled_run_says_how_good_x_is(float32):

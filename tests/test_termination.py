@@ -82,6 +82,5 @@ def test_the_error_scale_follows_the_units():
 def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expected):
     problem, x = problem_of(lambda x: fun(x[0]), 1), jnp.array([50.0])
     D = abs(jnp.diag(jax.hessian(problem.smooth)(x)))
-    yes = jnp.asarray(True)
-    found = recession.is_in_a_tail(problem, problem.evaluate(x), 0 * x, x, D, yes, yes)
+    found = recession.is_in_a_tail(problem, problem.evaluate(x), 0 * x, x, D, jnp.asarray(True))
     assert found[0] == expected

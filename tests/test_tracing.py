@@ -122,3 +122,10 @@ def test_every_product_lowers_at_full_precision_for_gpu_and_tpu(float32):
     text = jax.export.export(jax.jit(solve), platforms=["cuda", "tpu"])(jnp.ones(3)).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) > 10 and all("HIGHEST" in line for line in products)
+
+
+def test_a_repeated_product_is_made_once():
+    traced = trace(lambda w, X: jnp.sum(jnp.exp(X @ w) - X @ w), np.ones(2), np.ones((3, 2)))
+    names = [op.equation.primitive.name for op in traced.program.operations]
+    assert names == ["dot_general", "exp", "sub", "reduce_sum"]
+    assert traced(np.ones(2), np.ones((3, 2))) == pytest.approx(3 * (np.exp(2) - 2))

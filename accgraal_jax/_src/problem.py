@@ -26,6 +26,7 @@ class Problem:
     work: Work
     has_hessian: bool  # whether JAX can differentiate the gradient
     lanes: int = 1  # the problems that are solved in step with this one, itself included
+    on_a_path: bool = False  # whether a like problem comes before it, as a rule
 
     def evaluate(self, x: Vector) -> Point:
         value, grad = jax.value_and_grad(self.smooth)(x)

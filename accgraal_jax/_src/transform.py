@@ -21,10 +21,9 @@ from accgraal_jax._src.method.one_call import OneCall
 from accgraal_jax._src.method.paper import Paper, PaperState
 from accgraal_jax._src.method.penalty import Penalty, ridge
 from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.readout import is_masked
 from accgraal_jax._src.states import TransformState
 from accgraal_jax._src.vectors import Scalar, Vector
-
-State = TransformState | PaperState
 
 
 def accgraal(
@@ -123,29 +122,6 @@ def accgraal(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def best_params(state: Any) -> Vector:
-    """x̄, the answer, from the state of `accgraal` or of any optax wrapper around it.
-
-    Under `optax.partition` or `optax.masked`, leaves that no `accgraal` handles are
-    `optax.MaskedNode`s.
-    """
-
-    def is_ours(node: Any) -> bool:
-        return isinstance(node, State)
-
-    def merge(*leaves: Any) -> Any:
-        found = [leaf for leaf in leaves if not _is_masked(leaf)]
-        if len(found) > 1:
-            raise ValueError("Several accgraal states hold the same leaf. Pass just one of them.")
-        return (found or leaves)[0]
-
-    states = list(filter(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
-    if not states:
-        raise ValueError("best_params needs an optimizer state that holds an accgraal state.")
-    answers = [(s.method.best if isinstance(s, TransformState) else s.bar).x for s in states]
-    return jax.tree.map(merge, *answers, is_leaf=_is_masked)
-
-
 def _paper(method: Paper) -> optax.GradientTransformationExtraArgs:
     def init(params: Vector) -> PaperState:
         return method.init(_as_leaves(params))
@@ -164,7 +140,7 @@ def _paper(method: Paper) -> optax.GradientTransformationExtraArgs:
                 "variant='paper' evaluates the loss at x̄ too. Call update(grads, state, params, "
                 "value=value, value_fn=loss), or use variant='one_call'."
             )
-        if any(map(_is_masked, jax.tree.leaves(params, is_leaf=_is_masked))):
+        if any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked))):
             raise ValueError(
                 "variant='paper' cannot call value_fn on the part of the parameters that "
                 "optax.masked or optax.partition gives it. Use variant='one_call' there."
@@ -285,7 +261,3 @@ def _as_leaves(params: Vector) -> Vector:
         return jnp.asarray(leaf, jnp.result_type(leaf))
 
     return jax.tree.map_with_path(check, params)
-
-
-def _is_masked(node: Any) -> bool:
-    return isinstance(node, optax.MaskedNode)

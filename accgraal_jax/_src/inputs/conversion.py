@@ -14,7 +14,8 @@ def as_arrays(tree: Any, name: str, saturates: bool = False, lazy: bool = False)
     """Replace lists of numbers, pandas objects and the like by arrays in JAX's dtypes.
 
     With `saturates`, as for bounds, a number beyond the dtype's range is as good as infinite.
-    With `lazy`, arrays keep their dtype, so that a memory map is not read.
+    With `lazy`, arrays keep their dtype, so that a memory map is not read. Only in `args` do
+    SciPy's sparse matrices stay sparse.
     """
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -22,10 +23,9 @@ def as_arrays(tree: Any, name: str, saturates: bool = False, lazy: bool = False)
             return leaf
         where = name + jax.tree_util.keystr(path)
         if hasattr(leaf, "tocoo"):
-            raise TypeError(
-                f"{where} is a SciPy sparse matrix. Convert it with "
-                "jax.experimental.sparse.BCOO.from_scipy_sparse."
-            )
+            if name == "args":
+                return _as_sparse(leaf, where)
+            leaf = leaf.toarray()
         if isinstance(leaf, float) and not saturates:
             _narrow(np.asarray(leaf), where)
         if type(leaf) is float or isinstance(leaf, str | type):
@@ -41,6 +41,24 @@ def as_arrays(tree: Any, name: str, saturates: bool = False, lazy: bool = False)
             return array.astype(jax.dtypes.canonicalize_dtype(float))
 
     return jax.tree.map_with_path(convert, tree, is_leaf=_is_list_of_numbers)
+
+
+def as_one_array(value: Any, name: str) -> Any:
+    """As `as_arrays`, with a list or tuple of rows stacked."""
+    value = as_arrays(value, name)
+    leaves = jax.tree.leaves(value, is_leaf=lambda node: node is None)
+    if not all(is_traceable(leaf) or isinstance(leaf, int) for leaf in leaves):
+        raise TypeError(f"{name} is not an array of numbers: {value!r}")
+    return jnp.asarray(value) if isinstance(value, int | list | tuple) else value
+
+
+def _as_sparse(matrix: Any, where: str) -> Any:
+    from jax.experimental.sparse import BCOO
+
+    entries = matrix.tocoo(copy=True)
+    entries.sum_duplicates()
+    entries.data = _narrow(entries.data * 1.0, where)
+    return BCOO.from_scipy_sparse(entries)
 
 
 def _as_numbers(leaf: Any, where: str) -> np.ndarray:

@@ -12,8 +12,8 @@ def check(variant: str, metric: str | None, memory: int | None, penalised: bool)
     metrics.check(metric, memory)
     if variant == "paper" and (penalised or metric not in (None, "auto")):
         raise ValueError(
-            "variant='paper' is Algorithm 1 exactly, so it takes no metric, bounds or prox. "
-            "Use variant='one_call'."
+            "variant='paper' is Algorithm 1 exactly, so it takes no metric, bounds, prox or "
+            "equality. Use variant='one_call'."
         )
 
 
@@ -23,7 +23,7 @@ def metric_for(metric: str | None, penalty: Penalty | None) -> str | None:
         return metric
     if metric in ("dense", "limited_memory"):
         raise ValueError(
-            f"metric={metric!r} needs a separable penalty: bounds, l1 or elastic_net. "
-            "Use metric='auto'."
+            f"metric={metric!r} needs a separable penalty: bounds, l1 or elastic_net, with no "
+            "equality. Use metric='auto'."
         )
     return "diagonal" if metric == "auto" else metric

@@ -11,6 +11,7 @@ from accgraal_jax._src import vectors
 from accgraal_jax._src.vectors import Scalar, Vector
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Separable:
     """h = Σ l1·|x| within [lower, upper]. The drivers add the smooth ½Σ l2·x² to f."""
@@ -19,6 +20,15 @@ class Separable:
     l2: Vector | None
     lower: Vector
     upper: Vector
+
+    @property
+    def is_valid(self) -> Array:
+        """Traced bounds and strengths cannot be refused when they are given."""
+
+        def faults(l1: Array, lower: Array, upper: Array) -> tuple[Array]:
+            return (~((lower <= upper) & (l1 >= 0)),)
+
+        return vectors.sums(faults, self.l1, self.lower, self.upper)[0] == 0
 
     def value(self, x: Vector) -> Array:
         return vectors.dot(self.l1, jax.tree.map(abs, x))
@@ -87,8 +97,10 @@ class Coupled:
     prox: Callable[[Vector, Vector], Vector]
     admit: Callable[[Vector], Vector]  # the nearest diagonal metric in which `prox` is exact
     project: Callable[[Vector], Vector]  # onto the domain of h
-    is_custom: bool  # a user's own: it admits no metric, and its Jacobian may be wrong
-    l2: None = None
+    is_custom: bool = False  # a user's own: it admits no metric, and its Jacobian may be wrong
+    l2: Vector | None = None
+    is_valid: Array | bool = True
+    is_feasible: Callable[[Vector], Array | bool] = lambda _: True  # whether x meets its equalities
 
     def confine(self, x: Vector) -> Vector:
         return x

@@ -1,4 +1,4 @@
-"""A positive definite inverse of a Hessian that may be singular to rounding."""
+"""Inverses of a Hessian that may be singular to rounding."""
 
 from typing import Any
 
@@ -18,14 +18,37 @@ def flat_pivot(dtype: Any) -> float:
 
 
 def invert(hessian: Array, scaling: Array) -> Array:
-    """By Cholesky's method with pivoting, which builds [Lᵀ | L⁻¹] row by row.
+    """Positive definite, whatever the Hessian. `scaling` gives that a unit diagonal."""
+    rows = _eliminate(hessian, scaling, float(jnp.finfo(hessian.dtype).eps))
+    root = rows[:, len(hessian) :] * scaling[None, :]
+    return precision.times(root.T, root)
 
-    `scaling` gives the Hessian a unit diagonal. JAX's LAPACK has no such pivoting, and its
-    batched calls can deadlock XLA's thread pool.
+
+def invert_where_identified(hessian: Array, eps: float) -> Array:
+    """NaN in the rows and columns that a flat direction touches. `eps` is the entries' precision.
+
+    Every generalised inverse agrees on the rest.
+    """
+    size, diagonal = len(hessian), jnp.diagonal(hessian)
+    scaling = jnp.where(diagonal > 0, lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)), 1)
+    factor, root = jnp.split(_eliminate(hessian, scaling, eps), [size], axis=1)
+    is_flat = jnp.all(factor == 0, axis=1, keepdims=True)
+    curved = jnp.where(is_flat, 0, root)
+    inverse = precision.times(curved.T, curved)
+    flat = jnp.where(is_flat, abs(root) / jnp.max(abs(root), axis=1, keepdims=True), 0)
+    # The inverse magnifies the Hessian's rounding into the flat directions.
+    touched = jnp.max(flat, axis=0) > eps ** (2 / 3) * jnp.linalg.norm(inverse, axis=0)
+    inverse *= scaling[:, None] * scaling[None, :]
+    return jnp.where(touched[:, None] | touched[None, :], jnp.nan, inverse)
+
+
+def _eliminate(hessian: Array, scaling: Array, eps: float) -> Array:
+    """[Lᵀ | L⁻¹], row by row, by Cholesky's method with pivoting.
+
+    JAX's LAPACK has no such pivoting, and its batched calls can deadlock XLA's thread pool.
     """
     size, index = len(hessian), jnp.arange(len(hessian))
-    # A sum over many rows of data carries many roundings.
-    noise = 300 * size**0.5 * float(jnp.finfo(hessian.dtype).eps)
+    noise = 300 * size**0.5 * eps  # a sum over many rows of data carries many roundings
     A = scaling[:, None] * (hessian + hessian.T) / 2 * scaling[None, :]
 
     def eliminate(count: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -40,9 +63,7 @@ def invert(hessian: Array, scaling: Array) -> Array:
         return rows, jnp.where(here, -jnp.inf, remaining - row[:size] ** 2)
 
     diagonal = jnp.sum(jnp.where(index[:, None] == index[None, :], A, 0), axis=0)
-    start = jnp.tile(0 * A, 2), diagonal
-    root = lax.fori_loop(0, size, eliminate, start)[0][:, size:] * scaling[None, :]
-    return precision.times(root.T, root)
+    return lax.fori_loop(0, size, eliminate, (jnp.tile(0 * A, 2), diagonal))[0]
 
 
 def factorise(hessian: Array, scaling: Array, held: Array) -> Array:

@@ -24,7 +24,6 @@ class Solved(NamedTuple):
     solution: Vector
     image: Vector  # K·solution
     left: Vector  # M times the residual
-    K_left: Vector  # if it is flat
     gain: Array  # Σ 1/θ over the Ritz values θ of MK, so at least 1/θ for the least
     flat: Array  # whether it stopped because K has no curvature along what is left
     finished: Array  # whether it stopped for that or because little was left
@@ -99,7 +98,6 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         solution=vectors.scale(size, add_scaled(end.x, -drift, end.z)),
         image=vectors.scale(size, add_scaled(end.Kx, -drift, end.Kz)),
         left=vectors.scale(size, end.z),
-        K_left=vectors.scale(size, end.Kz),
         gain=end.gain,
         flat=end.flat,
         finished=end.flat | is_small(end.z),
@@ -130,7 +128,7 @@ def solve_in_turn(
 
     vector, _, count, _ = stages[0]([], notes)[0]
     number = jnp.zeros((), vectors.real_dtype(vector))
-    blank = Solved(vector, vector, vector, vector, number, number > 0, number > 0, count)
+    blank = Solved(vector, vector, vector, number, number > 0, number > 0, count)
     stacked = jax.tree.map(lambda leaf: jnp.stack([jnp.zeros_like(leaf)] * len(stages)), blank)
     done, notes = lax.fori_loop(0, len(stages), turn, follow((stacked, notes), vector))
     return split(done), notes

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
 
@@ -22,7 +23,8 @@ class Work(NamedTuple):
     def of(cls, equations: Iterable[JaxprEqn]) -> "Work":
         entrywise, products, calls_lapack = 0.0, 0.0, False
         for equation in equations:
-            inner = [cls.of(part.eqns) for part in jaxprs_in_params(equation.params)]
+            params = jax.tree.leaves(equation.params)
+            inner = [cls.of(p.eqns) for p in params if isinstance(p, Jaxpr | ClosedJaxpr)]
             variables = (*equation.invars, *equation.outvars)
             sizes = [math.prod(getattr(v.aval, "shape", ())) for v in variables]
             calls_lapack |= equation.primitive.name in _LAPACK or any(p.calls_lapack for p in inner)

@@ -1,4 +1,4 @@
-"""The arguments that `minimize` and `sweep` share: checked, traced and compiled for."""
+"""The arguments that the entry points share: checked, traced and compiled for."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -24,9 +24,9 @@ class Settings(NamedTuple):
     """The arguments that shape the compiled program."""
 
     has_aux: bool
-    variant: str
-    metric: str | None
-    memory: int | None
+    variant: str = "one_call"
+    metric: str | None = "auto"
+    memory: int | None = None
 
 
 class Functions(NamedTuple):
@@ -42,11 +42,12 @@ class Call(NamedTuple):
 
     x0: Any
     args: Any
-    bounds: tuple[Any, Any] | None
-    prox: Any
-    tol: Any
-    gtol: Any
-    max_steps: Any
+    bounds: tuple[Any, Any] | None = None
+    prox: Any = None
+    equality: tuple[Any, Any] | None = None
+    tol: Any = None
+    gtol: Any = None
+    max_steps: Any = 0
     state: Any = None
     functions: Any = None
     carry: Any = None  # of a loop that the host drives
@@ -62,11 +63,11 @@ class Call(NamedTuple):
             if prox is None
             else Custom(prox=prox, penalty=penalty, args=(self.prox,), kwargs={})
         )
-        return binding.bind(self.bounds, spec, layout)
+        return binding.bind(self.bounds, spec, layout, self.equality)
 
 
 def tidy(settings: Settings, call: Call, lazy: bool = False) -> Call:
-    penalised = call.bounds is not None or call.prox is not None
+    penalised = any(part is not None for part in (call.bounds, call.prox, call.equality))
     options.check(settings.variant, settings.metric, settings.memory, penalised)
     bounds, prox = binding.normalise(call.bounds, call.prox)
     limits = {}
@@ -83,6 +84,7 @@ def tidy(settings: Settings, call: Call, lazy: bool = False) -> Call:
         args=conversion.as_arrays(args, "args", lazy=lazy),
         bounds=bounds,
         prox=prox,
+        equality=binding.normalise_equality(call.equality, prox),
         **limits,
     )
 

@@ -92,8 +92,8 @@ def in_chunks(
 
 def chunked_under_vmap(
     solve: Callable[[list[Any], int], Any], width: Callable[[Lanes], int]
-) -> Callable[[list[Any]], Any]:
-    """`solve(arrays, width)` as a function of the arrays, which `jax.vmap` maps in chunks."""
+) -> Callable[[list[Any], int], Any]:
+    """`solve(arrays, width)`, which at a width of 1 `jax.vmap` maps in chunks."""
     alone = jax.custom_batching.custom_vmap(lambda arrays: solve(arrays, 1))
 
     def solve_lane(arrays: list[Any], lanes: int) -> Any:
@@ -105,4 +105,4 @@ def chunked_under_vmap(
         results = in_chunks(solve_lane, lanes, even_width(count, width(lanes)) if count else 0)
         return results, jax.tree.map(lambda _: True, results)
 
-    return alone
+    return solve_lane

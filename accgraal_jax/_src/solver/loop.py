@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from accgraal_jax._src import vectors
 from accgraal_jax._src.control import only_if
-from accgraal_jax._src.inputs import binding
 from accgraal_jax._src.method.one_call import OneCall, OneCallState
 from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.method.segment import Point
@@ -47,9 +46,15 @@ class Loop:
     def review(self) -> Review:
         return Review(self.problem, self.method, self.schedule, self.start, self.max_steps)
 
-    def begin(self, is_paper: bool, saved: SolverState | None, history: History | None) -> Run:
+    def begin(
+        self, is_paper: bool, saved: SolverState | None, warm: Array, history: History | None
+    ) -> Run:
+        """`warm` says that the metric comes from a like problem, so its step is trusted at once."""
         start, zero, count = self.start, jnp.zeros_like(self.start.value), jnp.int32(0)
-        state = self.method.start(start, self.metric)
+        state, x_norm = self.method.start(start, self.metric), vectors.norm1(start.x)
+        warm &= self.method.takes_quasi_newton_steps(self.metric)
+        trust = state.trust.replace(step=zero + 1, radius=jnp.maximum(state.trust.radius, x_norm))
+        state = state.replace(trust=vectors.where(warm, trust, state.trust))
         paper = steps.PAPER.init(start.x) if is_paper else None
         patience = Patience(age=count, idle=count, error=zero + jnp.inf)
         if saved is not None:
@@ -60,11 +65,14 @@ class Loop:
         grad_norm = None
         if self.gtol is not None or history is not None:
             grad_norm = vectors.norm(self._first_residual(state))
-        x_norm = vectors.norm1(start.x)
         walk = Walk(state, paper, count, zero, zero, zero + jnp.inf, x_norm, grad_norm, history)
         finite = jnp.isfinite(start.value) & jnp.isfinite(vectors.norm1(start.grad))
         status = jnp.where(finite, self._status_by_steps(walk), Status.BAD_START)
-        status = jnp.where(binding.is_valid(self.problem.penalty), status, Status.BAD_BOUNDS)
+        penalty = self.problem.penalty
+        if isinstance(penalty, Coupled):
+            status = jnp.where(penalty.is_feasible(start.x), status, Status.INFEASIBLE)
+        if penalty is not None:
+            status = jnp.where(penalty.is_valid, status, Status.BAD_BOUNDS)
         return Run(
             walk=steps.record(walk, Step.NONE),
             status=status.astype(jnp.int32),
@@ -82,7 +90,7 @@ class Loop:
             hessian_residual=state.safeguard.record,
             fell=zero == 0,
             awaits_test=zero > 0,
-            skips=(zero == 0) & (self.schedule.refresher.opens and self.review.looks),
+            skips=~warm & self.schedule.refresher.opens(x_norm) & self.review.looks,
             short=zero + self.schedule.first_short,
             extra_evals=count + 1,
             products=count,

@@ -27,11 +27,16 @@ def minimize(
     memory: int | None = None,
     bounds: Any = None,
     prox: Any = None,
+    equality: Any = None,
     state: SolverState | None = None,
     history: bool = False,
     progress: bool = False,
 ) -> Solution:
     """Minimise a convex `fun(x, *args)`, plus an optional penalty, from x0.
+
+    With f as `fun` and h as `prox`, it solves
+
+        minimise f(x) + h(x)   subject to   lower ≤ x ≤ upper,  A @ ravel(x) = b
 
     By default most steps are quasi-Newton steps, and Accelerated GRAAL takes over when they make
     too little progress. With `metric=None` every step is Accelerated GRAAL's.
@@ -55,6 +60,8 @@ def minimize(
         bounds: `(lower, upper)`. Each is None, a scalar, an array or a pytree prefix of x0.
         prox: A penalty from `accgraal_jax.prox`, or a projection such as those of
             `optax.projections`.
+        equality: `(A, b)`, for A @ ravel(x) = b, where x's unknowns are ravelled as by
+            `jax.flatten_util.ravel_pytree`. It combines with bounds, `l1` and `elastic_net`.
         state: `sol.state` from an earlier call, to continue from. x0 then gives only the
             structure and scale. The objective may have changed.
         history: Whether to record each step in `sol.history`.
@@ -74,7 +81,8 @@ def minimize(
         True 1.00 2.00
     """
     settings = Settings(has_aux, variant, metric, memory)
-    call = arguments.tidy(settings, Call(x0, args, bounds, prox, tol, gtol, max_steps, state))
+    call = Call(x0, args, bounds, prox, equality, tol, gtol, max_steps, state)
+    call = arguments.tidy(settings, call)
     if bounds is not None:
         binding.check_bounds(bounds, call.bounds, Layout(call.x0, "x0"))
     if history and not (known(max_steps) and max_steps <= HISTORY_LIMIT):

@@ -54,18 +54,19 @@ class Refresher:
         """Whether the metric is to be the inverse Hessian, once the steps have cost as much."""
         return self.kind in (Dense, Factored) and self.cost < float("inf")
 
-    @property
-    def opens(self) -> bool:
+    def opens(self, x_norm: Array) -> Array | bool:
         """Whether to look before the first step. A coupled prox learns its metric no other way."""
         penalty = self.problem.penalty
         if isinstance(penalty, Coupled):
             return self.kind is Diagonal and not penalty.is_custom
-        return self.feeds and self.cost <= _FROM_THE_START
+        # A start other than zero is likely to be near the answer, where its Hessian will last.
+        return self.feeds & ((self.cost <= _FROM_THE_START) | (self.is_exact & (x_norm > 0)))
 
     @property
     def is_exact(self) -> bool:
-        """Whether every look forms the Hessian."""
-        return self.cost <= _FOR_EVERY_TEST and self.kind is not Factored
+        """Whether every look forms the Hessian. On a path, an earlier one will mostly do."""
+        reuses = self.problem.on_a_path and vectors.size(self.problem.x0) > hessian.PROBES
+        return self.cost <= _FOR_EVERY_TEST and self.kind is not Factored and not reuses
 
     def refresh(
         self, state: OneCallState, u: Vector, age: Array, affordable: Array

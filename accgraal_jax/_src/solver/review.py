@@ -64,6 +64,7 @@ class Review:
     def _look(self, run: Run) -> Run:
         walk, refresher = run.walk, self.schedule.refresher
         forms = self.schedule.wants_hessian(run, walk) | refresher.is_exact
+        forms |= walk.steps == 0  # an opening look is made only where that is cheap
         state, D, u, products = refresher.refresh(walk.state, run.scaling, run.age, forms)
         energy = vectors.sums(lambda x, D: (D * x * x,), state.best.x, D)[0]
         return run._replace(

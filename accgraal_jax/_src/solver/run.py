@@ -1,6 +1,8 @@
 """From a traced call to the end of its loop. No derivative passes through here."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +29,9 @@ from accgraal_jax._src.solver.solution import History
 from accgraal_jax._src.states import SolverState
 from accgraal_jax._src.termination import constants
 from accgraal_jax._src.vectors import Vector
+from accgraal_jax.prox import PSD, Nuclear
+
+T = TypeVar("T")
 
 
 class Ending(NamedTuple):
@@ -45,44 +50,49 @@ class Ending(NamedTuple):
 Finish = tuple[Ending, SolverState, History | None]
 
 
+class Warm(NamedTuple):
+    """Where to start in place of x0, if it `is_set`."""
+
+    x: Vector
+    metric: metrics.Metric
+    is_set: Array
+
+
 def work_of(call: Call) -> Work:
     functions = filter(None, call.functions)
-    return Work.of(op.equation for function in functions for op in function.program.operations)
+    work = Work.of(op.equation for function in functions for op in function.program.operations)
+    return work._replace(calls_lapack=work.calls_lapack or isinstance(call.prox, Nuclear | PSD))
 
 
 def solve(
     settings: Settings, call: Call, history_steps: int | None = None, progress: bool = False
 ) -> Finish:
-    arrays, remainder = partition(call)
-    work, size = work_of(call), Layout(call.x0, "x0").size
+    def solve_lane(call: Call, lanes: int) -> Finish:
+        return finish(*iterate(*begin(settings, call, history_steps, lanes), progress))
 
-    def on_arrays(arrays: list[Any], lanes: int) -> Finish:
-        return solve_lane(settings, combine(arrays, remainder), lanes, history_steps, progress)
+    return in_step(solve_lane, call, Layout(call.x0, "x0").size)
+
+
+def in_step(solve_lane: Callable[[Call, int], T], call: Call, size: int, lanes: int = 1) -> T:
+    """`solve_lane(call, lanes)`, which learns of any `vmap` around it how many lanes there are."""
+    (arrays, remainder), work = partition(call), work_of(call)
 
     def width(lanes: Lanes) -> int:
         """Lanes that may lie on several devices stay together, if that is safe."""
         width = chunk_width(work, size, lanes.data, jax.default_backend())
         return width if jax.device_count() == 1 or work.calls_lapack else lanes.number
 
-    return chunked_under_vmap(on_arrays, width)(detach(arrays))
+    def on_arrays(arrays: list[Any], lanes: int) -> T:
+        return solve_lane(combine(arrays, remainder), lanes)
 
-
-def solve_lane(
-    settings: Settings,
-    call: Call,
-    lanes: int,
-    history_steps: int | None = None,
-    progress: bool = False,
-) -> Finish:
-    loop, run = begin(settings, call, history_steps, lanes)
-    run = _with_bar(loop, run) if progress else lax.while_loop(loop.is_active, loop.advance, run)
-    return finish(loop, run)
+    return chunked_under_vmap(on_arrays, width)(detach(arrays), lanes)
 
 
 def begin(
-    settings: Settings, call: Call, history_steps: int | None, lanes: int
+    settings: Settings, call: Call, history_steps: int | None, lanes: int, warm: Warm | None = None
 ) -> tuple[Loop, Run]:
-    problem, saved = _pose(call, lanes), call.state
+    problem = dataclasses.replace(pose(call, lanes), on_a_path=warm is not None)
+    saved = call.state
     dtype, penalty = vectors.real_dtype(problem.x0), problem.penalty
     is_paper = settings.variant == "paper"
     metric = metrics.create(
@@ -92,13 +102,17 @@ def begin(
         faces=penalty is not None,
         work=problem.work.total / vectors.size(problem.x0),
     )
-    x = problem.x0
+    x, is_warm = problem.x0, jnp.bool(False)
     if saved is not None:
         _check_state(saved, x, metric, settings)
         x, metric = follow(saved.method.best.x, x), saved.method.metric
-        x = x if penalty is None else penalty.project(x)
+        is_warm = saved.method.trust.step == 1
     if settings.metric == "auto" and settings.memory is None:
         metric = with_room_for_a_factor(problem, metric)
+    if warm is not None:
+        x, metric, is_warm = vectors.where(warm.is_set, warm.x, x), warm.metric, warm.is_set
+    if penalty is not None and x is not problem.x0:
+        x = penalty.project(x)
 
     tol = call.tol
     if tol is not None or call.gtol is None:
@@ -113,7 +127,22 @@ def begin(
         max_steps=jnp.minimum(call.max_steps, 2**30).astype(jnp.int32),
     )
     history = None if history_steps is None else History.blank(history_steps, dtype)
-    return loop, follow(loop.begin(is_paper, saved, history), x)
+    return loop, follow(loop.begin(is_paper, saved, is_warm, history), x)
+
+
+def iterate(loop: Loop, run: Run, progress: bool = False) -> tuple[Loop, Run]:
+    if not progress:
+        return loop, lax.while_loop(loop.is_active, loop.advance, run)
+    bar = Bar("step")
+
+    def advance(run: Run) -> Run:
+        new = loop.advance(run, most_steps=10)
+        bar.advance(new.walk.steps - run.walk.steps, value=new.walk.state.best.value)
+        return new
+
+    run = lax.while_loop(loop.is_active, advance, run)
+    bar.close(run.walk.steps)
+    return loop, run
 
 
 def finish(loop: Loop, run: Run) -> Finish:
@@ -134,7 +163,7 @@ def finish(loop: Loop, run: Run) -> Finish:
     return ending, loop.save(run), run.walk.history
 
 
-def _pose(call: Call, lanes: int) -> Problem:
+def pose(call: Call, lanes: int = 1) -> Problem:
     layout = Layout(call.x0, "x0")
     penalty, objective = call.penalty(layout), call.objective(layout)
 
@@ -153,19 +182,6 @@ def _pose(call: Call, lanes: int) -> Problem:
         has_hessian=linearisation.has_derivative(jax.grad(smooth), x0),
         lanes=lanes,
     )
-
-
-def _with_bar(loop: Loop, run: Run) -> Run:
-    bar = Bar("step")
-
-    def advance(run: Run) -> Run:
-        new = loop.advance(run, most_steps=10)
-        bar.advance(new.walk.steps - run.walk.steps, value=new.walk.state.best.value)
-        return new
-
-    run = lax.while_loop(loop.is_active, advance, run)
-    bar.close(run.walk.steps)
-    return run
 
 
 def _check_state(saved: Any, x: Vector, metric: metrics.Metric, settings: Settings) -> None:

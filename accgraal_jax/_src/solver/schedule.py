@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.newton.hessian import PROBES
 from accgraal_jax._src.solver.refresh import Refresher
 from accgraal_jax._src.solver.steps import Walk
 from accgraal_jax._src.states import Patience
@@ -71,7 +72,7 @@ class Schedule:
         cost, steps = min(self.refresher.cost, 2.0**30), walk.steps - run.hessian_step
         if self.refresher.is_exact:
             return steps >= int(_WAIT * cost) + 2
-        residual, dtype = run.hessian_residual, walk.fall.dtype
+        cost, residual, dtype = cost + PROBES, run.hessian_residual, walk.fall.dtype
         if self.tol is not None:
             needed = -_WITH_TEST * jnp.log(self.tol)
         else:

@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from accgraal_jax._src.control import detach, is_eager, known
-from accgraal_jax._src.inputs import binding, conversion
-from accgraal_jax._src.inputs.layout import Layout
-from accgraal_jax._src.inputs.static import Static, combine, is_traceable, partition
-from accgraal_jax._src.solver import arguments, run, streaming
+from accgraal_jax._src.inputs import conversion
+from accgraal_jax._src.inputs.static import Static, combine, partition
+from accgraal_jax._src.solver import arguments, batch, run, streaming
 from accgraal_jax._src.solver.arguments import Call, Settings
-from accgraal_jax._src.solver.conclusion import conclude
 from accgraal_jax._src.solver.lanes import Lanes, chunk_width, even_width, in_chunks
 from accgraal_jax._src.solver.progress import Bar
 from accgraal_jax._src.solver.run import Ending
@@ -24,7 +22,8 @@ from accgraal_jax._src.solver.solution import Solution
 
 class _Plan(NamedTuple):
     settings: Settings
-    axes: tuple[int | None, ...]  # for each array of the call
+    axes: batch.Axes
+    size: int  # of a lane's x
     width: int  # of a chunk
     mesh: Any  # None for one device
     progress: bool
@@ -45,8 +44,10 @@ def sweep(
     memory: int | None = None,
     bounds: Any = None,
     prox: Any = None,
+    equality: Any = None,
     bounds_axes: Any = None,
     prox_axes: Any = None,
+    equality_axes: Any = None,
     chunk_size: int | None = None,
     devices: Any = None,
     progress: bool = False,
@@ -62,6 +63,7 @@ def sweep(
         in_axes: As for `jax.vmap`, over `(x0, args)`.
         bounds_axes: The mapped axes of `bounds`.
         prox_axes: The mapped axes of `prox`; 0 for a path of strengths.
+        equality_axes: The mapped axes of `equality`; `(None, 0)` for one A and many b.
         chunk_size: The lanes that run together on a device. By default it follows their cost.
         devices: A device, or a sequence or array of them, to spread the lanes over. By default,
             all. A mesh that is set takes their place.
@@ -77,35 +79,19 @@ def sweep(
         1.00 2.00 3.00
     """
     settings = Settings(has_aux, variant, metric, memory)
-    call = arguments.tidy(settings, Call(x0, args, bounds, prox, tol, gtol, max_steps), lazy=True)
     if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
         raise ValueError(f"chunk_size must be a positive integer, got {chunk_size!r}.")
-    try:
-        x0_axes, args_axes = (in_axes, in_axes) if isinstance(in_axes, int) else in_axes
-        prefix = Call(x0_axes, args_axes, bounds_axes, prox_axes, None, None, None)
-        axes = _array_axes(prefix, call)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"in_axes must be a pytree prefix of (x0, args): {error}") from None
-    arrays, remainder = partition(call)
-    counts = sorted({np.shape(a)[axis] for a, axis in zip(arrays, axes) if axis is not None})
-    if len(counts) != 1 or counts == [0]:
-        raise ValueError(
-            f"The mapped axes must exist and have one nonzero size, got sizes {counts}."
-        )
-
     chosen = np.ravel(jax.devices() if devices is None else devices)
     mesh, lane_mesh = _meshes(chosen)
+    call = Call(x0, args, bounds, prox, equality, tol, gtol, max_steps)
     with jax.sharding.use_abstract_mesh(lane_mesh):
-        lane = combine([_one_lane(*pair) for pair in zip(arrays, axes)], remainder)
-        if bounds is not None and bounds_axes is None:
-            binding.check_bounds(bounds, call.bounds, Layout(lane.x0, "x0"))
-        call = arguments.traced(fun, has_aux, call, lane)
+        other_axes = bounds_axes, prox_axes, equality_axes
+        call, axes, size = batch.traced(fun, settings, call, in_axes, other_axes, lazy=True)
     arrays, remainder = partition(call)
-    axes += (None,) * (len(arrays) - len(axes))  # what the functions close over comes last
-    count, shares = counts[0], 1 if mesh is None else mesh.size
-    data = sum(np.size(a) for a, axis in zip(arrays, axes) if axis is not None) // count
+    mapped = [(array, axis) for array, axis in zip(arrays, axes) if axis is not None]
+    count, shares = np.shape(mapped[0][0])[mapped[0][1]], 1 if mesh is None else mesh.size
     work, platform = run.work_of(call), chosen[0].platform
-    most = chunk_width(work, Layout(lane.x0, "x0").size, data, platform)
+    most = chunk_width(work, size, sum(np.size(array) for array, _ in mapped) // count, platform)
     most = most if chunk_size is None or (work.calls_lapack and most == 1) else chunk_size
 
     def prepare(arrays: list[Any]) -> Call:
@@ -113,10 +99,10 @@ def sweep(
         return call._replace(args=list(conversion.as_arrays(tuple(call.args), "args")))
 
     if not (is_eager(arrays) and jax.process_count() == 1 and isinstance(mesh, Mesh | None)):
-        plan = _Plan(settings, axes, even_width(count, most, shares), mesh, progress)
+        plan = _Plan(settings, axes, size, even_width(count, most, shares), mesh, progress)
         return arguments.run_compiled(_sweep, plan, prepare(arrays))
     threads = streaming.CORES if platform == "cpu" and mesh is None else 1
-    plan = _Plan(settings, axes, even_width(count, most, shares * threads), mesh, False)
+    plan = _Plan(settings, axes, size, even_width(count, most, shares * threads), mesh, False)
     return streaming.stream(
         arguments.jitted(_sweep, plan, remainder),
         lambda arrays: partition(prepare(arrays))[0],
@@ -125,16 +111,6 @@ def sweep(
         threads,
         Bar("problem", count) if progress else None,
     )
-
-
-def _array_axes(prefix: Call, call: Call) -> tuple[int | None, ...]:
-    axes: list[int | None] = []
-
-    def extend(axis: int | None, subtree: Any) -> None:
-        axes.extend(axis for leaf in jax.tree.leaves(subtree) if is_traceable(leaf))
-
-    jax.tree.map(extend, prefix, call, is_leaf=lambda node: node is None)
-    return tuple(axes)
 
 
 def _meshes(devices: np.ndarray) -> tuple[Any, Any]:
@@ -147,12 +123,6 @@ def _meshes(devices: np.ndarray) -> tuple[Any, Any]:
     return mesh, mesh.abstract_mesh.update(axis_types=manual)
 
 
-def _one_lane(array: Any, axis: int | None) -> jax.ShapeDtypeStruct:
-    aval = jax.typeof(array)
-    shape = aval.shape if axis is None else tuple(np.delete(aval.shape, axis).tolist())
-    return jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)
-
-
 def _release(array: Any, mesh: Any) -> Any:
     """Bring an array that is committed to other devices onto the mesh."""
     committed = isinstance(array, jax.Array) and known(array) and array.committed
@@ -162,35 +132,24 @@ def _release(array: Any, mesh: Any) -> Any:
 
 
 def _sweep(plan: _Plan, call: Call) -> Solution:
-    arrays, remainder = partition(call)
-    arrays = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, plan.axes)]
-    lanes = Lanes.split(arrays, [axis is not None for axis in plan.axes])
+    lanes, remainder = batch.split(batch.lanes_first(call, plan.axes), plan.axes)
     bar = Bar("problem", lanes.number) if plan.progress else None
 
+    def solve_lane(call: Call, width: int) -> Ending:
+        return run.finish(*run.iterate(*run.begin(plan.settings, call, None, width)))[0]
+
+    def solve(arrays: list[Any], width: int) -> Ending:
+        return run.in_step(solve_lane, combine(arrays, remainder), plan.size, width)
+
     def on_device(shared: list[Any], mapped: list[Any], real: Array) -> tuple[list[Any], Static]:
-        lanes = Lanes(shared, mapped)
-
-        def solve(arrays: list[Any], width: int) -> Ending:
-            call = combine(arrays, remainder)
-            if width == 1:  # an outer `vmap` must be able to change that
-                return run.solve(plan.settings, call)[0]
-            return run.solve_lane(plan.settings, call, width)[0]
-
         def count(indices: Array, new: Array, endings: Ending) -> None:
             if bar is not None:
                 bar.advance(jnp.sum(new & real[indices] & (endings.steps >= 0)))
 
-        # A derivative is formed chunk by chunk too, and keeps nothing of one chunk for the next.
-        @jax.checkpoint
-        def report(lane_and_ending: tuple[list[Any], Ending]) -> tuple[list[Any], Static]:
-            lane, ending = lane_and_ending
-            call = combine(lanes.beside(lane), remainder)
-            results, rest = partition(conclude(plan.settings, call, ending))
-            return results, Static(rest)
-
+        lanes = Lanes(shared, mapped)
         width = min(plan.width, lanes.number)
         endings = in_chunks(solve, detach(lanes), width, count)
-        return lax.map(report, (mapped, endings), batch_size=width if width > 1 else None)
+        return batch.conclude_all(plan.settings, lanes, remainder, endings, width)
 
     if plan.mesh is None:
         results, rest = on_device(*lanes, jnp.ones(lanes.number, bool))

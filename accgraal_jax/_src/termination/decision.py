@@ -75,11 +75,17 @@ def decide(
         return jnp.where(D == 0, travel, pure)
 
     uncurved = jax.tree.map(mix, travel, found.flat_part, lasting)
-    doubtful = jnp.where(converged, vectors.largest(uncurved) > 0, ~fell | ~found.steady)
+    # Collapsed entries are a sign of a tail. Without them, the run must first follow every slope.
+    collapsed = vectors.largest(vectors.sub(travel, curved)) > 0
+    doubtful = jnp.where(
+        converged,
+        vectors.largest(uncurved) > 0,
+        jnp.where(collapsed, ~fell | ~found.steady, stalled & ~found.slopes),
+    )
     rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, uncurved)
 
     def look_along(v: Vector) -> tuple[Array, Array]:
-        return recession.is_in_a_tail(problem, point, origin, v, lasting, doubtful, converged)
+        return recession.is_in_a_tail(problem, point, origin, v, lasting, doubtful)
 
     in_tail, evaluations = lax.map(look_along, rays)
     at_rest = stalled | (converged & found.flat)

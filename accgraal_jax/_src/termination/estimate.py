@@ -71,14 +71,14 @@ def estimate(
     M = here.preconditioner(metric)
     loose = divide(here.scaling, error_scale(point.x, problem.x0, u, tol))
     budget, chord = c.BUDGET[0] + c.BUDGET[1] * age, M(here.rhs)
+    enough = jnp.maximum(c.SOLVE_SHARE * tol, eps)
 
     def gain(probe: Solved) -> Array:
         """How much longer than M makes it a step can be. Where all is flat, that is unknown."""
         return jnp.where(probe.gain > 0, probe.gain, 1)
 
     def accuracy(probe: Solved) -> Array:
-        most = jnp.where(probe.flat, c.FLAT_ACCURACY, 1)
-        return jnp.maximum(jnp.minimum(c.SOLVE_SHARE * tol, most), eps)
+        return jnp.where(probe.flat, jnp.minimum(c.FLAT_ACCURACY, enough), enough)
 
     def weights(probe: Solved) -> Vector:
         """Of a scaled step's entries. K is the identity on those that stand alone."""
@@ -119,7 +119,7 @@ def estimate(
     blank = Landing.blank(point, problem.penalty)
     solves, landing = krylov.solve_in_turn(here.K, M, stages, blank, flat_curvature)
     probe, first, second, receding = solves
-    weak = weakest.examine(problem, here, M, landing, probe, second, accuracy(probe), age)
+    weak = weakest.examine(problem, here, M, landing, solves[:3], accuracy(probe), age)
 
     def length(step: Solved, offset: Vector, weights: Vector) -> Array:
         unsolved = jnp.where(step.flat, 0, probe.gain)

@@ -36,29 +36,26 @@ def is_in_a_tail(
     v: Vector,
     D: Vector,
     wanted: Array,
-    converged: Array,
 ) -> tuple[Array, Array]:
     """Look along the ray x + tv, from about `origin`. Also returns the evaluations made.
 
     Entries that keep their curvature D make the ray inexact, so that a faint rise ahead must be
-    excused, and a look far ahead says nothing. Until x has converged, f must not rise at x itself.
+    excused, and a look far ahead says nothing.
     """
     penalty, eps = problem.penalty, c.eps(point.value.dtype)
     if isinstance(penalty, Separable):  # a minimiser lies before a bound, or before L1 takes over
         v = jax.tree.map(_unless_blocked, v, penalty.l1, penalty.lower, penalty.upper)
     elif penalty is not None:
         far = vectors.add_scaled(point.x, c.ONE_SIDED**2, v)
-        stays = vectors.norm1(vectors.sub(penalty.project(far), far)) <= vectors.norm1(v)
-        rise = penalty.value(penalty.project(far)) - penalty.value(point.x)
+        nearest = penalty.project(far)
+        stays = vectors.norm1(vectors.sub(nearest, far)) <= vectors.norm1(v)
+        rise = penalty.value(nearest) - penalty.value(point.x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(point.x))
     base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(point.x, origin), v))
-    vv, xx, slope = vectors.sums(
-        lambda v, x, g, D: (D * v * v, D * x * x, v * g), v, point.x, point.grad, D
-    )
+    vv, xx = vectors.sums(lambda v, x, D: (D * v * v, D * x * x), v, point.x, D)
     flat = c.NOISE_MARGIN * c.flat_curvature(vv.dtype, problem.has_hessian)
-    size = jnp.sqrt(vv) * jnp.sqrt(xx)
-    rounding = flat * (vv + size)
-    wanted &= (vectors.largest(v) > 0) & (converged | (vv == 0) | (slope <= eps * size))
+    rounding = flat * (vv + jnp.sqrt(vv) * jnp.sqrt(xx))
+    wanted &= vectors.largest(v) > 0
 
     def descent(t: Array) -> Array:
         x = vectors.add_scaled(base, t, v)

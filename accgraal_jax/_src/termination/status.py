@@ -13,6 +13,7 @@ class Status(enum.IntEnum):
     BAD_START = 4
     NO_MINIMISER = 5
     BAD_BOUNDS = 6
+    INFEASIBLE = 7
 
     @property
     def message(self) -> str:
@@ -39,6 +40,7 @@ _MESSAGES = {
         "Add a penalty or bounds."
     ),
     Status.BAD_BOUNDS: "A lower bound is above its upper bound, or a penalty strength is negative.",
+    Status.INFEASIBLE: "No x meets the equality constraints, within any bounds. Check A and b.",
 }
 
 

@@ -1,6 +1,6 @@
 """The direction of least curvature, along which the gradient's rounding moves x furthest."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -29,49 +29,41 @@ def examine(
     here: NewtonSystem,
     M: Operator,
     landing: Landing,
-    probe: Solved,
-    step: Solved,
+    solves: list[Solved],
     accuracy: Array,
     seed: Array,
 ) -> Weakest:
-    """From the solves for a random vector and, to `accuracy`, for the step that follows."""
-    eps, flat = c.eps(accuracy.dtype), probe.flat | step.flat
-    # What either solve leaves over is flat, and the step's points along the slope. One more
-    # iteration makes it flatter. With nothing flat, one of inverse iteration finds the direction.
-    left, K_left = vectors.where(step.flat, (step.left, step.K_left), (probe.left, probe.K_left))
-    n = M(vectors.where(flat, K_left, probe.solution))
-    n = vectors.where(flat, vectors.sub(left, n), n)
+    """From the solves for a random vector and, to `accuracy`, for the two Newton steps."""
+    (probe, *_, step), eps = solves, c.eps(accuracy.dtype)
+    # What a solve leaves over may be flat, and a step's then points along the slope. With nothing
+    # flat, one turn of inverse iteration finds the direction.
+    n, flat = M(probe.solution), jnp.zeros_like(probe.flat)
+    for solve in solves:
+        n, flat = vectors.where(solve.flat, solve.left, n), flat | solve.flat
     n = vectors.scale(ratio(1.0, vectors.largest(n), 0.0), n)
     Kn, x = here.K(n), vectors.divide(landing.end.x, here.scaling)
+    unsolved = jnp.where(step.flat, 0, probe.gain)
 
-    def terms(n: Array, Kn: Array, r: Array, image: Array, x: Array) -> tuple[Array, ...]:
-        # The last is the slope that n picks up from what is left to do in other directions.
-        return (
-            n * r,
-            n * (r - image),
-            n * Kn,
-            n * n,
-            x * x,
-            eps * abs(n * r) + accuracy * abs(Kn * x),
-        )
+    def terms(n: Array, Kn: Array, x: Array, r: Array, image: Array, left: Array) -> Any:
+        leak = eps * abs(n * r) + unsolved * abs(Kn * left)  # the slope lent by other directions
+        return n * r, n * (r - image), n * Kn, n * n, x * x, leak
 
     slope, unexplained, curvature, nn, xx, leak = vectors.sums(
-        terms, n, Kn, landing.rhs, step.image, x
+        terms, n, Kn, x, landing.rhs, step.image, step.left
     )
     samples = jnp.where(flat | (eps * nn > accuracy * curvature), jnp.int32(c.SAMPLES), 0)
     nudge = jnp.where(flat, c.FLAT_NUDGE * eps, c.NUDGE * eps**0.5).astype(nn.dtype)
     noise = _noise(problem, here, landing, n, Kn, nudge, samples, seed)
-    size = jnp.sqrt(xx) + jnp.sqrt(abs(landing.end.value))
-    rounding = c.flat_curvature(nn.dtype, problem.has_hessian) * size * jnp.sqrt(nn)
-    most = c.MOST_NOISE * rounding
 
-    bias = jnp.where(noise > c.CANCELS * rounding, c.NOISE_MARGIN * rounding, 0)
-    excuse = jnp.minimum(c.SAMPLE_MARGIN * (noise + leak) + bias, most)
+    rounding = c.flat_curvature(nn.dtype, problem.has_hessian) * jnp.sqrt(nn)
+    most = c.MOST_NOISE * rounding * (jnp.sqrt(xx) + jnp.sqrt(abs(landing.end.value)))
+    cancels = noise > c.CANCELS * eps * jnp.sqrt(nn) * jnp.sqrt(xx)
+    excuse = c.SAMPLE_MARGIN * (noise + leak) + jnp.where(cancels, c.BIAS * noise, 0)
     off = jnp.maximum(abs(slope), jnp.minimum(noise, most) / c.SAMPLE_MARGIN)
     return Weakest(
         step=vectors.scale(jnp.where(flat, 0, ratio(off, curvature, 0.0)), n),
-        slopes=flat & ~(abs(unexplained) <= excuse),
-        unique=~probe.flat & (eps * nn <= c.NEARLY_FLAT * curvature),
+        slopes=flat & ~(abs(unexplained) <= jnp.minimum(excuse, most)),
+        unique=~flat & (eps * nn <= c.NEARLY_FLAT * curvature),
         evaluations=samples,
     )
 

@@ -1,0 +1,1 @@
+"""Penalties and constraints that couple the unknowns, each with its proximal map."""
