@@ -99,7 +99,8 @@ def scipy_method(
     with jax.enable_x64():
         state = _init(x, limits)
 
-    lowest, idle, steps, code = np.full(2, np.inf), 0, 0, None
+    lowest, idle, steps = np.full(2, np.inf), 0, 0
+    code: int | None = None
     while code is None:
         value, grad = objective(x)
         with jax.enable_x64():  # not around the objective, which may be JAX too

@@ -59,7 +59,7 @@ def standard_errors(
 
 
 def _traced(fun: Callable[..., Any], x: Any, args: Any, has_aux: bool) -> Call:
-    call = arguments.tidy(Settings(has_aux), Call(x, args))
+    call = arguments.tidy(Settings(has_aux), Call(x, args, max_steps=0))
     layout = Layout(call.x0, "x")
     layout.require_real("covariances")
     if layout.size > MOST_UNKNOWNS:

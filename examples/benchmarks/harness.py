@@ -11,9 +11,9 @@ import numpy as np
 
 from examples.benchmarks import solvers
 from examples.benchmarks.problems import Problem
+from examples.benchmarks.reference import TOL
 from examples.benchmarks.timing import count_kernels, interleaved, timed
 
-TOLS = {"float64": 1e-6, "float32": 3e-4}
 GAPS = {"float64": 1e-8, "float32": 1e-4}
 LADDER = 10 ** np.arange(2, -16.1, -0.5)
 MOST_STEPS = 50_000
@@ -49,7 +49,9 @@ class Judge:
         with jax.enable_x64():
             self.data = jax.device_put((problem.args, problem.l1))
             solve = solvers.ours(problem, "tol", sweep=bool(problem.lanes))
-            self.answer = np.asarray(solve(problem.x0, *self.data, 1e-8, MOST_STEPS)[0])
+            answer, *_, success = solve(problem.x0, *self.data, 1e-8, MOST_STEPS)
+        assert np.all(success), f"There is no reference for {problem.name}."
+        self.answer = np.asarray(answer)
         self.scale = self._error_scale()
         self.least = self._value(self.answer)
         self.span = self._value(np.broadcast_to(problem.x0, self.answer.shape)) - self.least
@@ -94,6 +96,8 @@ class Entrant:
     def __init__(self, name: str, solve: solvers.Solve, data: Any, judge: Judge) -> None:
         self.name, self.solve, self.data, self.judge = name, solve, data, judge
         self.program: dict[str, float] = {}
+        self.runs: dict[int, Run] = {}  # by rung of the ladder
+        self.steps = 8  # the limit, which grows while runs are quick
         if name not in solvers.ON_HOST:
             self.solve, seconds = timed(
                 lambda: jax.jit(solve).lower(*data, *self._limits(1, 1)).compile()
@@ -121,25 +125,30 @@ class Entrant:
         counts = float(np.mean(evals)), float(np.mean(hvps)), bool(np.all(success))
         return Run(self.name, tol, steps, seconds, *counts, *self.judge(x)), np.max(evals) >= steps
 
-    def descend(self, cap: Callable[[list[Run]], float]) -> list[Run]:
-        """Tighten the tolerance while a run takes less than the cap, which follows the runs."""
-        runs: list[Run] = []
-        steps = 8
-        for tol in LADDER:
-            run, cut_short = self.run(tol, steps)
-            while cut_short and run.seconds < cap(runs) and steps < MOST_STEPS:
-                steps = int(steps * np.clip(1.2 * cap(runs) / run.seconds, 1.5, 8))
-                run, cut_short = self.run(tol, steps)
-            runs.append(run)
-            if cut_short or run.seconds > cap(runs):
-                break
-        return runs
+    def search(self, measure: str, target: float, cap: float) -> Run | None:
+        """The run at the loosest tolerance that is within the target, and within `cap` seconds."""
 
+        def at(rung: int) -> Run:
+            if rung not in self.runs:
+                run, cut_short = self.run(LADDER[rung], self.steps)
+                while cut_short and run.seconds < cap and self.steps < MOST_STEPS:
+                    self.steps = int(self.steps * np.clip(1.2 * cap / run.seconds, 1.5, 8))
+                    run, cut_short = self.run(LADDER[rung], self.steps)
+                self.runs[rung] = run
+            return self.runs[rung]
 
-def _loosest(runs: list[Run], measure: str, target: float) -> list[Run]:
-    """Each solver's first run that is within the target."""
-    within = [run for run in runs if getattr(run, measure) <= target]
-    return list({run.solver: run for run in reversed(within)}.values())
+        def excess(rung: int) -> float:
+            return np.nan_to_num(getattr(at(rung), measure) / target, nan=10, posinf=10)
+
+        # Errors fall about as the tolerance does and gaps as its square, so no leap passes by much.
+        rung, last = 0, len(LADDER) - 1
+        while excess(rung) > 1:
+            if rung == last or at(rung).seconds > cap or at(rung).steps >= MOST_STEPS:
+                return None
+            rung = min(rung + max(1, int(min(np.log10(excess(rung)), 4))), last)
+        while rung > 0 and excess(rung - 1) <= 1:
+            rung -= 1
+        return at(rung)
 
 
 def race(
@@ -151,35 +160,31 @@ def race(
         return jnp.asarray(array, dtype if np.asarray(array).dtype.kind == "f" else None)
 
     data = jax.tree.map(narrow, (problem.x0, problem.args, problem.l1))
-    targets = {"error": TOLS[dtype], "gap": GAPS[dtype]}
+    targets = {"error": TOL[dtype], "gap": GAPS[dtype]}
     entrants = {
         name: Entrant(name, solve, data, judge)
         for name, solve in solvers.lineup(problem).items()
         if wanted(name)
     }
     ours = [entrants[name].run(0, 0)[0] for name in solvers.DEFAULTS if name in entrants]
-    longest, peers = max(0.2, 8 * ours[0].seconds), []
+    longest = max(0.2, 8 * ours[0].seconds)
+    peers = [entrants[n] for n in entrants if n not in (*solvers.DEFAULTS, solvers.BY_GRADIENT)]
 
-    def cap(measures: tuple[str, ...], others: list[Run], own: list[Run]) -> float:
+    def within(measure: str, target: float) -> list[Run]:
         """Only the fastest peer counts, so a slower one is cut off."""
-        unmet = [m for m in measures if not _loosest(own, m, targets[m])]
-        times = [[r.seconds for r in _loosest(others, m, targets[m])] for m in unmet]
-        return max((min([longest, *(2 * t + 0.005 for t in found)]) for found in times), default=0)
+        runs: list[Run] = []
+        for peer in peers:
+            cap = min([longest, *(2 * run.seconds + 0.005 for run in runs)])
+            runs += filter(None, [peer.search(measure, target, cap)])
+        return runs
 
-    for name, entrant in entrants.items():
-        if name == solvers.BY_GRADIENT:
-            runs = entrant.descend(functools.partial(cap, ("gap",), []))
-            ours += _loosest(runs, "gap", targets["gap"])
-        elif name not in solvers.DEFAULTS:
-            peers += entrant.descend(functools.partial(cap, tuple(targets), peers))
-
-    closest = np.nanmin([run.error for run in peers])
+    fields = {"ours": ours} | {measure: within(measure, targets[measure]) for measure in targets}
+    if solvers.BY_GRADIENT in entrants:
+        ours += filter(None, [entrants[solvers.BY_GRADIENT].search("gap", GAPS[dtype], longest)])
+    closest = np.nanmin([run.error for peer in peers for run in peer.runs.values()])
     loosened = 10 ** max(0, np.ceil(np.log10(max(closest, 1e-300) / targets["error"])))
-    fields = {
-        "ours": ours,
-        "error": _loosest(peers, "error", loosened * targets["error"]),
-        "gap": _loosest(peers, "gap", targets["gap"]),
-    }
+    if loosened > 1:
+        fields["error"] = within("error", loosened * targets["error"])
     for field in ("error", "gap"):
         quickest = min((run.seconds for run in fields[field]), default=0)
         fields[field] = [run for run in fields[field] if run.seconds < 2 * quickest + 0.005]

@@ -28,6 +28,7 @@ def _error(x: Any, answer: Any) -> float:
 
 def _loosest(solve: Callable[[float], Any], answer: Any) -> tuple[Callable[[], Any], str]:
     """The peer at the loosest tolerance that is accurate enough, or else its last, marked."""
+    solve(1.0)  # it may compile
     for tol in 10.0 ** -np.arange(3, 17):
         x, seconds = timed(functools.partial(solve, tol))
         if _error(x, answer) <= ACCURACY or seconds > 3:
@@ -35,41 +36,38 @@ def _loosest(solve: Callable[[float], Any], answer: Any) -> tuple[Callable[[], A
     return functools.partial(solve, tol), " ‡" * (_error(x, answer) > ACCURACY)
 
 
-def _race(ours: Callable[[], Any], peers: dict[str, Callable[[float], Any]]) -> list[str]:
-    """Our time, each peer's, and the ratio to the fastest."""
+def _race(ours: Callable[[], Any], peers: list[Callable[[float], Any]]) -> list[str]:
+    """Our time, the fastest peer's over that, and each peer's."""
     sol = ours()
     assert np.all(sol.success), sol.message
-    tuned = {name: _loosest(solve, np.asarray(sol.x)) for name, solve in peers.items()}
-    seconds = interleaved({"ours": ours} | {name: call for name, (call, _) in tuned.items()})
-    cells = [report.number(seconds[name], 1e3) + mark for name, (_, mark) in tuned.items()]
-    ratio = min(seconds[name] for name in peers) / seconds["ours"]
-    return [report.number(seconds["ours"], 1e3), *cells, report.times(ratio)]
+    calls, marks = zip(*(_loosest(solve, np.asarray(sol.x)) for solve in peers))
+    own, *seconds = interleaved(dict(enumerate([ours, *calls]))).values()
+    cells = [report.number(time, 1e3) + mark for time, mark in zip(seconds, marks)]
+    return [report.number(own, 1e3), report.times(min(seconds) / own), *cells]
 
 
-def _path_peers(X: np.ndarray, y: np.ndarray, alphas: np.ndarray, logistic: bool) -> dict[str, Any]:
-    import skglm  # it compiles with Numba, which the tests of other jobs need not wait for
+def _in_order(
+    model: Any, X: np.ndarray, y: np.ndarray, name: str, values: np.ndarray
+) -> np.ndarray:
+    return np.array([model.set_params(**{name: v}).fit(X, y).coef_.ravel().copy() for v in values])
 
-    def in_order(model: Any, options: Callable[[float], dict[str, float]]) -> np.ndarray:
-        return np.array(
-            [model.set_params(**options(a)).fit(X, y).coef_.ravel().copy() for a in alphas]
-        )
 
-    def scikit_learn(tol: float) -> np.ndarray:
-        if not logistic:
-            return linear_model.lasso_path(X, y, alphas=alphas, tol=tol, max_iter=10**5)[1].T
-        model = linear_model.LogisticRegression(
-            l1_ratio=1, solver="liblinear", fit_intercept=False, tol=tol, random_state=0
-        )
-        return in_order(model, lambda alpha: {"C": 1 / (len(y) * alpha)})
+def by_scikit_learn(X: Any, y: Any, alphas: np.ndarray, logistic: bool, tol: float) -> np.ndarray:
+    if not logistic:
+        return linear_model.lasso_path(X, y, alphas=alphas, tol=tol, max_iter=10**5)[1].T
+    model = linear_model.LogisticRegression(
+        l1_ratio=1, solver="liblinear", fit_intercept=False, tol=tol, random_state=0
+    )
+    return _in_order(model, X, y, "C", 1 / (len(y) * alphas))
 
-    def by_skglm(tol: float) -> np.ndarray:
-        if not logistic:
-            return skglm.Lasso(tol=tol, fit_intercept=False).path(X, y, alphas)[1].T
-        model = skglm.SparseLogisticRegression(tol=tol, fit_intercept=False, warm_start=True)
-        return in_order(model, lambda alpha: {"alpha": alpha})
 
-    by_skglm(1.0)
-    return {"scikit-learn": scikit_learn, "skglm": by_skglm}
+def by_skglm(X: Any, y: Any, alphas: np.ndarray, logistic: bool, tol: float) -> np.ndarray:
+    import skglm  # no extra installs it, since its Numba holds NumPy back
+
+    if not logistic:
+        return skglm.Lasso(tol=tol, fit_intercept=False).path(X, y, alphas)[1].T
+    model = skglm.SparseLogisticRegression(tol=tol, fit_intercept=False, warm_start=True)
+    return _in_order(model, X, y, "alpha", alphas)
 
 
 def paths(tiny: bool) -> Lines:
@@ -90,7 +88,9 @@ def paths(tiny: bool) -> Lines:
                 np.sum(s.num_evals + s.num_hvps)
                 for s in (ours(), ag.sweep(fun, x0, args, **options))
             )
-            peers = _path_peers(np.asfortranarray(X), args[1], alphas, logistic)
+            data = np.asfortranarray(X), args[1], alphas, logistic
+            solvers = (by_scikit_learn,) if tiny else (by_scikit_learn, by_skglm)
+            peers = [functools.partial(solve, *data) for solve in solvers]
             title = f"{'logistic' if logistic else 'lasso'} {name}"
             yield [title, f"{warm / cold:.2f}", *_race(ours, peers)]
 
@@ -154,7 +154,7 @@ def equalities(tiny: bool) -> Lines:
     for build in (portfolio,) if tiny else (portfolio, maximum_entropy):
         for job in map(build, (20,) if tiny else (50, 100, 400)):
             ours = functools.partial(jax.jit(job.solve), jax.device_put(job.args))
-            yield [job.name, *_race(ours, {"SLSQP": job.by_slsqp()})]
+            yield [job.name, *_race(ours, [job.by_slsqp()])]
 
 
 def host_calls(problem: Problem) -> tuple[int, float, int]:
@@ -196,8 +196,8 @@ def host(tiny: bool) -> Lines:
 
 
 TABLES = {
-    "paths": (paths, ["Path", "Work over `sweep`'s", "Ours", "scikit-learn", "skglm", "Ratio"]),
-    "equalities": (equalities, ["Problem", "Ours", "SLSQP", "Ratio"]),
+    "paths": (paths, ["Path", "Work over `sweep`'s", "Ours", "Ratio", "scikit-learn", "skglm"]),
+    "equalities": (equalities, ["Problem", "Ours", "Ratio", "SLSQP"]),
     "host": (host, ["Problem", "Our calls", "Our error", "L-BFGS-B's calls", "Ours over its"]),
 }
 
@@ -205,7 +205,7 @@ TABLES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=list(TABLES), choices=TABLES)
-    parser.add_argument("--tiny", action="store_true", help="for a trial run")
+    parser.add_argument("--tiny", action="store_true", help="for a trial run, which needs no skglm")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")

@@ -10,7 +10,7 @@ import numpy as np
 import accgraal_jax as ag
 from examples.benchmarks.everyday import Model
 
-TOL = {"float32": 3e-4, "float64": 1e-6}
+TOL = {"float64": 1e-6, "float32": 3e-4}
 FLAT = {"float32": 1e6, "float64": 1e14}  # condition numbers that may pass for singular
 OUTCOMES = "right", "unresolvable", "failed", "false"
 

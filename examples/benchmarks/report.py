@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 
-from examples.benchmarks.harness import TOLS
+from examples.benchmarks.reference import TOL
 from examples.benchmarks.solvers import BY_GRADIENT, OPTAX, OURS, SWEEP
 
 Row = dict[str, Any]
@@ -55,7 +55,7 @@ def _peer(row: Row, ours: str) -> Row | None:
 
 def outcome(row: Row, ours: str = OURS) -> str:
     """A failure is excused only if no solver came within `tol` in this dtype."""
-    run, tol = row["ours"].get(ours), TOLS[row["dtype"]]
+    run, tol = row["ours"].get(ours), TOL[row["dtype"]]
     if run is None:
         return "failed"
     if run["success"] or ours == BY_GRADIENT:

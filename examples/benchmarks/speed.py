@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--held-out", action="store_true", help="add those problems, to publish")
     parser.add_argument("--only", default="", help="a regular expression for 'group: problem'")
     parser.add_argument("--solvers", default="", help="a regular expression for their names")
-    parser.add_argument("--dtypes", nargs="+", default=list(harness.TOLS), choices=harness.TOLS)
+    parser.add_argument("--dtypes", nargs="+", default=list(harness.TOL), choices=harness.TOL)
     parser.add_argument("--out", type=Path, default=Path("speed.json"), help="also names the plot")
     options = parser.parse_args()
 

@@ -74,7 +74,7 @@ class _Dual(NamedTuple):
     x: Array
     residual: Array  # Ax - b, the dual's gradient
     damping: Array  # the weight of held entries in the dual's Hessian; at 1 no step is too long
-    count: Array
+    iterations: Array
 
 
 @jax.jit
@@ -99,27 +99,33 @@ def _solve_dual(A: Array, b: Array, v: Array, steps: Array, box: Separable) -> t
     eps, units = float(jnp.finfo(v.dtype).eps), jnp.sqrt(steps)
     reach = times(abs(A), units)
 
-    def at(multipliers: Array, shifted: Array, damping: Any, count: Any) -> _Dual:
+    def at(multipliers: Array, shifted: Array, damping: Any, iterations: Any) -> _Dual:
         x = box.prox(shifted, steps)
-        return _Dual(multipliers, shifted, x, times(A, x) - b, damping, count)
+        return _Dual(multipliers, shifted, x, times(A, x) - b, damping, iterations)
 
     def is_met(dual: _Dual) -> Array:
         size = jnp.max(abs(jnp.where(_is_free(box, dual.x), dual.shifted, dual.x)) / units)
         return jnp.all(abs(dual.residual) <= 8 * eps * (reach * size + abs(b)))
 
     def going(dual: _Dual) -> Array:
-        return ~is_met(dual) & (dual.count < _MOST_ITERATIONS) & jnp.isfinite(dual.residual).all()
+        return (
+            ~is_met(dual) & (dual.iterations < _MOST_ITERATIONS) & jnp.isfinite(dual.residual).all()
+        )
 
     def iterate(old: _Dual) -> _Dual:
         weights = jnp.where(_is_free(box, old.x), units, jnp.sqrt(old.damping) * units)
         T = _whitening(A * weights[None, :])
         d = times(times(T, old.residual), T)
-        new = at(old.multipliers + d, old.shifted - steps * times(d, A), old.damping, old.count)
+        new = at(
+            old.multipliers + d, old.shifted - steps * times(d, A), old.damping, old.iterations
+        )
         slope, moved = jnp.sum(d * new.residual), jnp.sum((new.x - old.x) ** 2 / steps)
         ascends = (slope + moved / 2 >= 0) | (old.damping == 1)  # by strong convexity
         left = jnp.minimum(ratio(abs(slope), jnp.sum(d * old.residual), 1.0), 1 / 3)
         damping = jnp.clip(old.damping * jnp.where(ascends, jnp.maximum(left, 1e-3), 10), eps, 1)
-        return vectors.where(ascends, new, old)._replace(damping=damping, count=old.count + 1)
+        return vectors.where(ascends, new, old)._replace(
+            damping=damping, iterations=old.iterations + 1
+        )
 
     first = at(0 * b, v, jnp.asarray(0.01, v.dtype), jnp.int32(0))
     dual = lax.while_loop(going, iterate, follow(first, first.residual))

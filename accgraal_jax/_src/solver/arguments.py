@@ -47,7 +47,7 @@ class Call(NamedTuple):
     equality: tuple[Any, Any] | None = None
     tol: Any = None
     gtol: Any = None
-    max_steps: Any = 0
+    max_steps: Any = None
     state: Any = None
     functions: Any = None
     carry: Any = None  # of a loop that the host drives

@@ -26,7 +26,7 @@ def traced(
     call = arguments.tidy(settings, given, lazy)
     try:
         x0_axes, args_axes = (in_axes, in_axes) if isinstance(in_axes, int | None) else in_axes
-        axes = _array_axes(Call(x0_axes, args_axes, *other_axes, max_steps=None), call)
+        axes = _array_axes(Call(x0_axes, args_axes, *other_axes), call)
     except (TypeError, ValueError) as error:
         raise ValueError(f"in_axes must be a pytree prefix of (x0, args): {error}") from None
     arrays, remainder = partition(call)

@@ -76,7 +76,9 @@ class Schedule:
         if self.tol is not None:
             needed = -_WITH_TEST * jnp.log(self.tol)
         else:
-            needed = jnp.log(residual / jnp.maximum(self.gtol, c.eps(dtype) * residual))
+            needed = jnp.log(
+                residual / jnp.maximum(jnp.asarray(self.gtol), c.eps(dtype) * residual)
+            )
         gained = jnp.log(residual / walk.state.safeguard.record)
         waited = steps >= jnp.where(run.hessian_step == 0, _FIRST_WAIT * cost, _WAIT * cost)
         slow = steps.astype(dtype) * needed >= _WORTHWHILE * cost * gained
