@@ -11,10 +11,11 @@ plugins:
 nav:
   - Getting started: index.md
   - Choosing options: choosing.md
+  - Recipes: recipes.md
   - How to:
       - Use optax chains: optax.md
       - Sweep and shard: sweeps.md
-      - Add bounds and penalties: penalties.md
+      - Add constraints and penalties: penalties.md
       - Differentiate a solution: derivatives.md
       - Save and resume: saving.md
       - Move from another library: migrating.md

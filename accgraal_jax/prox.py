@@ -2,6 +2,16 @@
 
 A strength is a scalar, an array with one weight per entry, or a pytree prefix of the
 parameters: `{"w": 0.1, "b": 0.0}` leaves an intercept unpenalised. Strengths may be traced.
+Each function returns a description of the penalty, which is a pytree.
+
+Examples:
+    >>> import jax.numpy as jnp, accgraal_jax as ag
+    >>> def nearest(target, prox):
+    ...     return ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox).x
+    >>> print(nearest(jnp.array([3.0, 0.5]), ag.prox.l1(1.0)).round(2))
+    [2. 0.]
+    >>> print(nearest(jnp.diag(jnp.array([3.0, 0.5])), ag.prox.nuclear(1.0)).trace().round(2))
+    2.0
 """
 
 from collections.abc import Callable

@@ -10,19 +10,15 @@ import accgraal_jax as ag
 
 jax.config.update("jax_enable_x64", True)
 data = load_diabetes(scaled=False, as_frame=True)
-strengths = np.geomspace(0.05, 600, 80)
+strengths = np.geomspace(600, 0.05, 80)
 
 
 def loss(params: dict[str, jax.Array], X: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.mean((X @ params["w"] + params["b"] - y) ** 2) / 2
 
 
-def fit(strength: float) -> ag.Solution:
-    prox = ag.prox.l1({"w": strength, "b": 0})
-    return ag.minimize(loss, {"w": np.zeros(10), "b": 0}, (data.data, data.target), prox=prox)
-
-
-path = jax.vmap(fit)(strengths)
+x0, lasso = {"w": np.zeros(10), "b": 0}, ag.prox.l1({"w": strengths, "b": 0})
+path = ag.path(loss, x0, (data.data, data.target), in_axes=None, prox=lasso, prox_axes=0)
 print(path.message)
 print("Features in use, at every tenth strength:", np.count_nonzero(path.x["w"][::10], axis=1))
 

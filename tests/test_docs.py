@@ -1,13 +1,15 @@
 """Every Python block of the manual, every docstring example and every example script runs."""
 
 import doctest
-import importlib
+import inspect
 import re
 import runpy
 from pathlib import Path
 
 import jax
 import pytest
+
+import accgraal_jax as ag
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -41,12 +43,19 @@ def test_blocks_run_in_order(page):
 
 
 @pytest.mark.parametrize(
-    "module",
-    ["transform", "readout", "inference", "host", "solver.minimize", "solver.sweep", "solver.path"],
+    "name", ["accgraal", "info", "covariance", "scipy_method", "minimize", "sweep", "path", "prox"]
 )
-def test_docstrings(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"accgraal_jax._src.{module}"))
+def test_docstrings(name):
+    failed, attempted = doctest.testmod(inspect.getmodule(getattr(ag, name)))
     assert attempted and not failed
+
+
+def test_the_api_page_names_every_function_and_option():
+    page = (ROOT / "docs/api.md").read_text("utf-8").split("## Full text")[0]
+    functions = ag.minimize, ag.sweep, ag.path, ag.accgraal
+    options = [name for function in functions for name in inspect.signature(function).parameters]
+    names = *(f"ag.{name}" for name in ag.__all__), *ag.prox.__all__, *options
+    assert [name for name in names if not re.search(rf"\b{name}\b", page)] == []
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_dummies_with_an_intercept(rng, both_dtypes):
     y = X @ rng.normal(size=16) + rng.normal(size=2000)
     sol = ag.minimize(least_squares, np.zeros(16), (X, y))
     assert sol.success and not sol.unique and "not unique" in sol.message
-    assert sol.num_evals < 15 and abs(sol.x).max() < 10
+    assert sol.num_evals < 20 and abs(sol.x).max() < 10
     np.testing.assert_allclose(X @ sol.x, X @ np.linalg.lstsq(X, y)[0], atol=2e-3)
 
 

@@ -186,7 +186,7 @@ def test_crossed_bounds_are_a_status_when_traced():
         (dict(prox=lambda v, step: v), "ag.prox.custom"),
         (dict(prox=ag.prox.group_lasso(1.0), bounds=(0, 1)), "combine only"),
         (dict(prox=ag.prox.group_lasso(1.0), metric="dense"), "separable"),
-        (dict(prox=ag.prox.l1(), variant="paper"), "takes no metric, bounds or prox"),
+        (dict(prox=ag.prox.l1(), variant="paper"), "takes no metric, bounds, prox"),
     ],
 )
 def test_bad_penalties_name_the_cause(options, message):

@@ -200,6 +200,8 @@ def test_sharded_data_is_not_gathered():
 
 @pytest.mark.parametrize("way", ["shard_map", "vmap", "sweep"])
 def test_a_sharded_batch(way):
+    if way == "vmap" and jax.__version_info__ < (0, 10, 2):
+        pytest.skip("There JAX cannot map even jnp.where(c, 1, 0) over an explicit mesh axis.")
     solve = jax.vmap(lambda centre: ag.minimize(bowl, np.zeros(4), (centre,)).x)
     if way == "shard_map":
         solve = jax.shard_map(solve, in_specs=P("d"), out_specs=P("d"))

@@ -32,6 +32,7 @@ class Run:
     success: bool
     error: float  # in the terms of `tol`
     gap: float  # (f(x) - f*) / (f(x₀) - f*)
+    cut_short: bool  # by the limit
 
 
 class Judge:
@@ -118,22 +119,22 @@ class Entrant:
     def call(self, tol: float, steps: int) -> Callable[[], Any]:
         return functools.partial(self.solve, *self.data, *self._limits(tol, steps))
 
-    def run(self, tol: float, steps: int) -> tuple[Run, bool]:
-        """Also returns whether the step limit cut it short."""
+    def run(self, tol: float, steps: int) -> Run:
         (x, evals, *rest), seconds = timed(self.call(tol, steps))
         hvps, success = rest or (0, True)
         counts = float(np.mean(evals)), float(np.mean(hvps)), bool(np.all(success))
-        return Run(self.name, tol, steps, seconds, *counts, *self.judge(x)), np.max(evals) >= steps
+        cut_short = bool(np.max(evals) >= steps)
+        return Run(self.name, tol, steps, seconds, *counts, *self.judge(x), cut_short)
 
     def search(self, measure: str, target: float, cap: float) -> Run | None:
         """The run at the loosest tolerance that is within the target, and within `cap` seconds."""
 
         def at(rung: int) -> Run:
             if rung not in self.runs:
-                run, cut_short = self.run(LADDER[rung], self.steps)
-                while cut_short and run.seconds < cap and self.steps < MOST_STEPS:
+                run = self.run(LADDER[rung], self.steps)
+                while run.cut_short and run.seconds < cap and self.steps < MOST_STEPS:
                     self.steps = int(self.steps * np.clip(1.2 * cap / run.seconds, 1.5, 8))
-                    run, cut_short = self.run(LADDER[rung], self.steps)
+                    run = self.run(LADDER[rung], self.steps)
                 self.runs[rung] = run
             return self.runs[rung]
 
@@ -143,7 +144,7 @@ class Entrant:
         # Errors fall about as the tolerance does and gaps as its square, so no leap passes by much.
         rung, last = 0, len(LADDER) - 1
         while excess(rung) > 1:
-            if rung == last or at(rung).seconds > cap or at(rung).steps >= MOST_STEPS:
+            if rung == last or at(rung).seconds > cap or at(rung).cut_short:
                 return None
             rung = min(rung + max(1, int(min(np.log10(excess(rung)), 4))), last)
         while rung > 0 and excess(rung - 1) <= 1:
@@ -166,7 +167,7 @@ def race(
         for name, solve in solvers.lineup(problem).items()
         if wanted(name)
     }
-    ours = [entrants[name].run(0, 0)[0] for name in solvers.DEFAULTS if name in entrants]
+    ours = [entrants[name].run(0, 0) for name in solvers.DEFAULTS if name in entrants]
     longest = max(0.2, 8 * ours[0].seconds)
     peers = [entrants[n] for n in entrants if n not in (*solvers.DEFAULTS, solvers.BY_GRADIENT)]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from accgraal_jax._src.control import detach, is_eager, known
@@ -167,7 +167,9 @@ def _over_devices(
     """Give each device an equal share of lanes. Copies of the last lane fill the last share."""
 
     def place(tree: Any, spec: PartitionSpec) -> Any:
-        return jax.reshard(tree, spec) if mesh.are_all_axes_explicit else tree
+        if mesh.are_all_axes_explicit:
+            return jax.reshard(tree, spec)
+        return lax.with_sharding_constraint(tree, NamedSharding(mesh, spec))
 
     whole, lanes, padding = PartitionSpec(), PartitionSpec(mesh.axis_names), -count % mesh.size
     if padding:
@@ -180,4 +182,6 @@ def _over_devices(
     results = spread(
         place(shared, whole), *place((mapped, jnp.arange(count + padding) < count), lanes)
     )
-    return jax.tree.map(lambda a: a[:count], place(results, whole)) if padding else results
+    if not padding:
+        return results
+    return place(jax.tree.map(lambda a: a[:count], place(results, whole)), whole)

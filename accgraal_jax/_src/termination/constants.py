@@ -67,6 +67,7 @@ BISECTIONS = 16  # on a logarithmic scale, these place that span to 0.1%
 ALL_FLAT = 1e4  # a run has gone along a flat direction if the rest is this much less, squared
 HIDDEN = 100  # roundings of x, in the gradient, can hide a slope
 ENDLESS = 1e-11  # slope over distance, past which a run need not wait for rounding to stop it
+SCATTER = 2  # roundings, by which x stays off the flat direction
 STRAIGHT = 0.75  # f is linear if it fell by this share of what its first slope said; x² gives ½
 
 

@@ -88,7 +88,7 @@ def decide(
         return recession.is_in_a_tail(problem, point, origin, v, lasting, doubtful)
 
     in_tail, evaluations = lax.map(look_along, rays)
-    at_rest = stalled | (converged & found.flat)
+    at_rest = ~fell | (converged & found.flat)
     unbounded = recession.is_unbounded(start, point, found.flat_part, D, at_rest)
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))

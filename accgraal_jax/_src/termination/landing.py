@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.control import follow
 from accgraal_jax._src.method.penalty import Coupled, Penalty, Separable
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.newton import system
@@ -54,13 +55,15 @@ def _shrinks(change: Operator, trial: Vector) -> tuple[Array, Array]:
 
     def turn(carry: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
         v, turns = change(carry[0]), carry[2] + 1
-        return v, largest(v) <= c.HESSIAN_DRIFT**turns, turns
+        size = largest(v)
+        return v, size <= c.HESSIAN_DRIFT ** turns.astype(size.dtype), turns
 
     def going(carry: tuple[Vector, Array, Array]) -> Array:
         v, shrinks, turns = carry
         return shrinks & ((turns == 0) | (vectors.dot(v, v) > c.NO_DRIFT**2))
 
-    return lax.while_loop(going, turn, (trial, largest(trial) >= 0, jnp.int32(0)))[1:]
+    start = follow((trial, jnp.bool(True), jnp.int32(0)), trial)
+    return lax.while_loop(going, turn, start)[1:]
 
 
 def _stays_held(held: Vector, penalty: Separable, end: Point, residual: Vector, u: Vector) -> Array:

@@ -76,7 +76,7 @@ def is_in_a_tail(
         steep = found >= level(seen[1])
         return (
             count + 1,
-            jnp.where(jnp.arange(4) == jnp.minimum(count, 3), found, seen),
+            jnp.where(jnp.arange(4, dtype=count.dtype) == jnp.minimum(count, 3), found, seen),
             jnp.where((count >= 3) & steep, middle, low),
             jnp.where((count >= 3) & ~steep, middle, high),
         )
@@ -111,6 +111,8 @@ def is_unbounded(start: Point, end: Point, flat_part: Vector, D: Vector, at_rest
 
     promised, travel, curved = vectors.sums(terms, start.x, start.grad, end.x, flat_part, D)
     fall, eps = start.value - end.value, c.eps(travel.dtype)
-    straight = (fall >= c.STRAIGHT * promised) & (fall > c.NOISE_MARGIN * eps * abs(start.value))
+    rounding = (c.SCATTER * eps) ** 2 * travel  # how much f is raised by that of x
+    straight = fall + rounding >= c.STRAIGHT * promised
+    straight &= fall > c.NOISE_MARGIN * eps * abs(start.value)
     far = fall < jnp.maximum(c.HIDDEN * eps * at_rest.astype(fall.dtype), c.ENDLESS) * travel
     return straight & far & (c.ALL_FLAT * curved < travel)
