@@ -39,7 +39,7 @@ def test_a_slice_of_the_generator(first):
     assert sum(outcome == "right" for outcome, _ in outcomes) >= 19
 
 
-@pytest.mark.parametrize("seed", [499, 611, 2342, 300071])
+@pytest.mark.parametrize("seed", [499, 611, 2342, 300071, 330117])
 def test_separation_is_seen_though_the_run_has_gone_far_down_the_tail(seed):
     assert everyday.draw(seed).solve().status == ag.Status.NO_MINIMISER
 

@@ -161,10 +161,15 @@ def _gradient(fun: Callable[..., Array], x: Array, args: Any) -> Array:
     return jax.grad(fun)(x, *args)
 
 
+def size(rng: np.random.Generator, sizes: tuple[int, ...] | None) -> int:
+    """A model's first draw."""
+    return int(rng.choice(sizes) if sizes else rng.choice(list(SIZES), p=list(SIZES.values())))
+
+
 def draw(seed: int, sizes: tuple[int, ...] | None = None) -> Model:
     rng = np.random.default_rng(seed)
     dtype = (np.float32, np.float64)[seed % 2]
-    n = int(rng.choice(sizes) if sizes else rng.choice(list(SIZES), p=list(SIZES.values())))
+    n = size(rng, sizes)
     family = rng.choice([_glm, _softmax, _cox, _transport], p=[0.7, 0.12, 0.1, 0.08])
     penalty = rng.choice(["none", "L1", "bounds", "L1 and bounds"], p=[0.6, 0.2, 0.12, 0.08])
     separated = penalty == "none" and family is not _transport and rng.random() < 0.15

@@ -113,7 +113,8 @@ def tally(name: str, seeds: range, tol: float | None) -> collections.Counter[str
 
 def tally_everyday(seeds: range, sizes: tuple[int, ...] | None) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
-    for seed in seeds:
+    # In order of size, so that the models in hand share a few programs.
+    for seed in sorted(seeds, key=lambda seed: everyday.size(np.random.default_rng(seed), sizes)):
         model = everyday.draw(seed, sizes)
         sol = model.solve()
         outcome, error = reference.judge(model, sol)

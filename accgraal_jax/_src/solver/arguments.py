@@ -146,7 +146,8 @@ def run_compiled(program: Callable[..., Any], options: Hashable, call: Call) -> 
     return combine(results, rest.value)
 
 
-@functools.lru_cache(maxsize=128)
+# Each program holds about a thousand memory maps, of which Linux allows a process 65,530.
+@functools.lru_cache(maxsize=40)
 def jitted(program: Callable[..., Any], options: Hashable, remainder: Hashable) -> Any:
     """It takes a call's arrays, and returns the partition of the program's result."""
 

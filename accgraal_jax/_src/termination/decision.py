@@ -75,12 +75,13 @@ def decide(
         return jnp.where(D == 0, travel, pure)
 
     uncurved = jax.tree.map(mix, travel, found.flat_part, lasting)
-    # Collapsed entries are a sign of a tail. Without them, the run must first follow every slope.
+    # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
     collapsed = vectors.largest(vectors.sub(travel, curved)) > 0
+    onward = ~found.slopes | (vectors.dot(uncurved, point.grad) < 0)
     doubtful = jnp.where(
         converged,
         vectors.largest(uncurved) > 0,
-        jnp.where(collapsed, ~fell | ~found.steady, stalled & ~found.slopes),
+        jnp.where(collapsed, ~fell | ~found.steady, stalled & onward),
     )
     rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, uncurved)
 
