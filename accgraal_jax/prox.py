@@ -2,16 +2,6 @@
 
 A strength is a scalar, an array with one weight per entry, or a pytree prefix of the
 parameters: `{"w": 0.1, "b": 0.0}` leaves an intercept unpenalised. Strengths may be traced.
-Each function returns a description of the penalty, which is a pytree.
-
-Examples:
-    >>> import jax.numpy as jnp, accgraal_jax as ag
-    >>> def nearest(target, prox):
-    ...     return ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox).x
-    >>> print(nearest(jnp.array([3.0, 0.5]), ag.prox.l1(1.0)).round(2))
-    [2. 0.]
-    >>> print(nearest(jnp.diag(jnp.array([3.0, 0.5])), ag.prox.nuclear(1.0)).trace().round(2))
-    2.0
 """
 
 from collections.abc import Callable
@@ -48,14 +38,40 @@ class Custom(Saved):
 
 
 def l1(strength: Any = 1.0) -> ElasticNet:
-    """The lasso penalty Σ strength·|x|. It can be combined with `bounds`."""
+    """The lasso penalty Σ strength·|x|. It can be combined with `bounds` and `equality`.
+
+    Args:
+        strength: Zero or more, in any form that this module describes.
+
+    Returns:
+        A value for `prox=`.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> prox, target = ag.prox.l1(1.0), jnp.array([3.0, 0.5])
+        >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
+        >>> print(*(f"{x:.2f}" for x in sol.x))
+        2.00 0.00
+    """
     return ElasticNet(l1=strength, l2=None)
 
 
 def elastic_net(l1: Any, l2: Any) -> ElasticNet:
-    """The penalty Σ l1·|x| + ½ Σ l2·x². It can be combined with `bounds`.
+    """The penalty Σ l1·|x| + ½ Σ l2·x². It can be combined with `bounds` and `equality`.
 
-    scikit-learn's `alpha` and `l1_ratio` are `l1=alpha*l1_ratio, l2=alpha*(1-l1_ratio)`.
+    Args:
+        l1: A strength. In scikit-learn's terms, `alpha * l1_ratio`.
+        l2: A strength. In scikit-learn's terms, `alpha * (1 - l1_ratio)`.
+
+    Returns:
+        A value for `prox=`.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> prox, target = ag.prox.elastic_net(1.0, 1.0), jnp.array([3.0, 0.5])
+        >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
+        >>> print(*(f"{x:.2f}" for x in sol.x))
+        1.00 0.00
     """
     return ElasticNet(l1=l1, l2=l2)
 
@@ -68,6 +84,16 @@ def group_lasso(strength: Any, groups: Any = None) -> GroupLasso:
         groups: Integer labels that broadcast to each leaf, or a pytree prefix of them. Entries
             of one leaf with equal labels form a group: for the rows of a matrix, use
             `np.arange(rows)[:, None]`. By default each leaf is one group.
+
+    Returns:
+        A value for `prox=`.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> prox, target = ag.prox.group_lasso(1.0), jnp.array([3.0, 4.0])
+        >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
+        >>> print(*(f"{x:.2f}" for x in sol.x))
+        2.40 3.20
     """
     return GroupLasso(strength=strength, groups=groups)
 
@@ -79,6 +105,16 @@ def nuclear(strength: Any = 1.0) -> Nuclear:
 
     Args:
         strength: A scalar, or a pytree prefix of scalars.
+
+    Returns:
+        A value for `prox=`.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> prox, target = ag.prox.nuclear(1.0), jnp.diag(jnp.array([3.0, 2.0]))
+        >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
+        >>> print(*(f"{x:.2f}" for x in sol.x.diagonal()))
+        2.00 1.00
     """
     return Nuclear(strength=strength)
 
@@ -87,15 +123,37 @@ def psd() -> PSD:
     """Keep each leaf that has two axes symmetric and positive semidefinite.
 
     Vectors and scalars among the parameters stay free.
+
+    Returns:
+        A value for `prox=`.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> prox, target = ag.prox.psd(), jnp.array([[1.0, 2], [2, 1]])
+        >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
+        >>> print(*(f"{x:.2f}" for x in sol.x[0]))
+        1.50 1.50
     """
     return PSD()
 
 
 def projection(project: Callable[..., Any], *args: Any, **kwargs: Any) -> Custom:
-    """Keep x in a convex set, given its Euclidean projection `project(x, *args, **kwargs)`.
+    """Keep x in a convex set, given its Euclidean projection.
 
-    Any convex member of `optax.projections` fits. One that needs no arguments can be passed
-    as `prox=` itself.
+    Args:
+        project: `project(x, *args, **kwargs)` returns the nearest point of the set. Any convex
+            member of `optax.projections` fits. One that needs no more can be `prox=` itself.
+        *args: Passed to it, like `kwargs`. They may be traced and differentiated.
+
+    Returns:
+        A value for `prox=`.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> prox, target = ag.prox.projection(jnp.minimum, 1.0), jnp.array([3.0, 0.5])
+        >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
+        >>> print(*(f"{x:.2f}" for x in sol.x))
+        1.00 0.50
     """
     return Custom(prox=project, penalty=None, args=args, kwargs=kwargs)
 
@@ -107,5 +165,15 @@ def custom(prox: Callable[..., Any], penalty: Callable[..., Any], *args: Any) ->
         prox: `prox(v, step, *args)` returns the x that minimises step·h(x) + ½‖x - v‖².
         penalty: `penalty(x, *args)` returns h(x), which decides whether a step is kept.
         *args: Passed to both. They may be traced and differentiated.
+
+    Returns:
+        A value for `prox=`.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> prox, target = ag.prox.custom(lambda v, t: v / (1 + 2 * t), lambda x: x @ x), jnp.ones(2)
+        >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
+        >>> print(*(f"{x:.2f}" for x in sol.x))
+        0.33 0.33
     """
     return Custom(prox=prox, penalty=penalty, args=args, kwargs={})

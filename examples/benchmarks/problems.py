@@ -141,7 +141,7 @@ def kernel(name: str, rows: int) -> Problem:
     X, y = table(name, True)
     distinct = np.unique(X, axis=0, return_index=True)[1]
     chosen = np.random.default_rng(rows).permutation(distinct)[:rows]
-    distances = spatial.distance_matrix(X[chosen], X[chosen])
+    distances = spatial.distance.cdist(X[chosen], X[chosen])
     signs = np.where(y[chosen] >= np.mean(y), 1.0, -1.0)
     args = np.exp(-3 * distances / np.median(distances)), signs, 1 / rows
     return Problem(f"kernel {name} {rows}", f.kernel_logistic, np.zeros(rows), args)

@@ -21,7 +21,7 @@ MOST_ROWS = 1024
 _MOST_ITERATIONS = 200
 _DEPENDENT = 0.75  # the share of its digits that a redundant row loses against the others
 _MET = 0.6  # the share of the digits to which redundant rows must agree
-_MARGINS = 1e-2, 1e-4, 1e-8, 0  # of its distance from a bound, that a start keeps if it can
+_MARGIN, _LEAST_MARGIN = 1e-2, 1e-9  # of its distance from a bound, that a start keeps if it can
 
 
 def constrained(separable: Separable, A: Array, b: Array) -> Coupled:
@@ -39,17 +39,19 @@ def constrained(separable: Separable, A: Array, b: Array) -> Coupled:
         start = jnp.clip(ravel(x), lower, upper)
 
         def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            margin = jnp.array(_MARGINS, A.dtype)[carry[0]]
+            margin = jnp.where(carry[0] > _LEAST_MARGIN, carry[0], 0)
             limits = (
                 jnp.where(jnp.isfinite(limit), limit + margin * (start - limit), limit)
                 for limit in (lower, upper)
             )
-            return carry[0] + 1, _prox(*rows, Separable(0 * l1, None, *limits), start, 1 + 0 * l1)
+            found = _prox(*rows, Separable(0 * l1, None, *limits), start, 1 + 0 * l1)
+            return margin**2, found
 
         def failed(carry: tuple[Array, Array]) -> Array:
-            return (carry[0] < len(_MARGINS)) & jnp.isnan(jnp.sum(carry[1]))
+            return (carry[0] > 0) & jnp.isnan(jnp.sum(carry[1]))
 
-        found = lax.while_loop(failed, attempt, follow((jnp.int32(0), start + jnp.nan), rows))[1]
+        first = jnp.asarray(_MARGIN, A.dtype), start + jnp.nan
+        found = lax.while_loop(failed, attempt, follow(first, (rows, start)))[1]
         return unravel(jnp.where(jnp.isnan(found), start, found))
 
     def is_feasible(x: Vector) -> Array:

@@ -22,6 +22,7 @@ SHORTER = 0.03, 0.3  # the range of the factor on that length after a failed tes
 NO_GAIN = 1 / 16  # roundings of the round's fall; a long step that gains less is along flat ground
 SHORTEST_ROUND = 64  # steps, unless Hessians come sooner; later rounds are half the run
 FOLLOW = 16  # steps that lengthen along a slope without curvature, before a Hessian undoes that
+FOLLOW_UNTIL = 8  # the idleness at which that has failed, as at a kink
 LONG_RUN = 256  # steps, after which every round is tested: a Newton step may then do better
 
 # The error estimate

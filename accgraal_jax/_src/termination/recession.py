@@ -67,12 +67,13 @@ def is_in_a_tail(
 
     # In turn: the descent ahead, behind and far ahead, bisection for where it is down to `level`,
     # and the descent a little before that.
-    places, last = jnp.array([c.AHEAD, 0, c.FAR], vv.dtype), 3 + c.BISECTIONS
+    last = 3 + c.BISECTIONS
 
     def look(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         count, seen, low, high = carry
         middle = jnp.where(count == last, (1 - c.TAIL_SPAN) * low, jnp.sqrt(low) * jnp.sqrt(high))
-        found = descent(jnp.where(count < 3, places[jnp.minimum(count, 2)], middle))
+        t = jnp.where(count == 1, 0, jnp.where(count == 2, c.FAR, middle))
+        found = descent(jnp.where(count == 0, c.AHEAD, t))
         steep = found >= level(seen[1])
         return (
             count + 1,

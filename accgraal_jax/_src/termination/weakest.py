@@ -95,4 +95,4 @@ def _noise(
         )
         return jnp.fmax(most, abs(surprise[0]))
 
-    return lax.fori_loop(jnp.int32(0), samples, sample, jnp.zeros_like(end.value))
+    return lax.fori_loop(0 * samples, samples, sample, jnp.zeros_like(end.value))
