@@ -171,7 +171,8 @@ def custom(prox: Callable[..., Any], penalty: Callable[..., Any], *args: Any) ->
 
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
-        >>> prox, target = ag.prox.custom(lambda v, t: v / (1 + 2 * t), lambda x: x @ x), jnp.ones(2)
+        >>> prox = ag.prox.custom(lambda v, step: v / (1 + 2 * step), lambda x: x @ x)
+        >>> target = jnp.ones(2)
         >>> sol = ag.minimize(lambda x: jnp.sum((x - target) ** 2) / 2, 0 * target, prox=prox)
         >>> print(*(f"{x:.2f}" for x in sol.x))
         0.33 0.33
