@@ -182,10 +182,11 @@ def race(
     fields = {"ours": ours} | {measure: within(measure, targets[measure]) for measure in targets}
     if solvers.BY_GRADIENT in entrants:
         ours += filter(None, [entrants[solvers.BY_GRADIENT].search("gap", GAPS[dtype], longest)])
-    closest = np.nanmin([run.error for peer in peers for run in peer.runs.values()])
-    loosened = 10 ** max(0, np.ceil(np.log10(max(closest, 1e-300) / targets["error"])))
+    tried = (run for peer in peers for run in peer.runs.values())
+    closest = min(tried, key=lambda run: np.nan_to_num(run.error, nan=np.inf))
+    loosened = 10 ** max(0, np.ceil(np.log10(max(closest.error, 1e-300) / targets["error"])))
     if loosened > 1:
-        fields["error"] = within("error", loosened * targets["error"])
+        fields["error"] = within("error", loosened * targets["error"]) or [closest]
     for field in ("error", "gap"):
         quickest = min((run.seconds for run in fields[field]), default=0)
         fields[field] = [run for run in fields[field] if run.seconds < 2 * quickest + 0.005]

@@ -138,7 +138,9 @@ def _details(rows: list[Row], group: str) -> str:
             f"{number(run['seconds'], 1e3)} ({number(run['evals'])} + {number(run['hvps'])})",
             f"{program['compile_seconds'] + run['seconds']:.1f}",
             "{step_kernels}, {kernels}".format(**program),
-            f"{peer['solver']}: {number(peer['seconds'], 1e3)} ({number(peer['evals'])})",
+            f"{peer['solver']}: {number(peer['seconds'], 1e3)} ({number(peer['evals'])})"
+            if peer
+            else "–",
             *(cell(by_name[row["name"], dtype], ours) for ours, dtype in columns),
         ]
 
