@@ -65,12 +65,16 @@ def work_of(call: Call) -> Work:
 
 
 def solve(
-    settings: Settings, call: Call, history_steps: int | None = None, progress: bool = False
+    settings: Settings,
+    call: Call,
+    history_steps: int | None = None,
+    progress: bool = False,
+    lanes: int = 1,
 ) -> Finish:
     def solve_lane(call: Call, lanes: int) -> Finish:
         return finish(*iterate(*begin(settings, call, history_steps, lanes), progress))
 
-    return in_step(solve_lane, call, Layout(call.x0, "x0").size)
+    return in_step(solve_lane, call, Layout(call.x0, "x0").size, lanes)
 
 
 def in_step(solve_lane: Callable[[Call, int], T], call: Call, size: int, lanes: int = 1) -> T:

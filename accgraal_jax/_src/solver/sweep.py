@@ -23,7 +23,6 @@ from accgraal_jax._src.solver.solution import Solution
 class _Plan(NamedTuple):
     settings: Settings
     axes: batch.Axes
-    size: int  # of a lane's x
     width: int  # of a chunk
     mesh: Any  # None for one device
     progress: bool
@@ -99,10 +98,10 @@ def sweep(
         return call._replace(args=list(conversion.as_arrays(tuple(call.args), "args")))
 
     if not (is_eager(arrays) and jax.process_count() == 1 and isinstance(mesh, Mesh | None)):
-        plan = _Plan(settings, axes, size, even_width(count, most, shares), mesh, progress)
+        plan = _Plan(settings, axes, even_width(count, most, shares), mesh, progress)
         return arguments.run_compiled(_sweep, plan, prepare(arrays))
     threads = streaming.CORES if platform == "cpu" and mesh is None else 1
-    plan = _Plan(settings, axes, size, even_width(count, most, shares * threads), mesh, False)
+    plan = _Plan(settings, axes, even_width(count, most, shares * threads), mesh, False)
     return streaming.stream(
         arguments.jitted(_sweep, plan, remainder),
         lambda arrays: partition(prepare(arrays))[0],
@@ -135,11 +134,8 @@ def _sweep(plan: _Plan, call: Call) -> Solution:
     lanes, remainder = batch.split(batch.lanes_first(call, plan.axes), plan.axes)
     bar = Bar("problem", lanes.number) if plan.progress else None
 
-    def solve_lane(call: Call, width: int) -> Ending:
-        return run.finish(*run.iterate(*run.begin(plan.settings, call, None, width)))[0]
-
     def solve(arrays: list[Any], width: int) -> Ending:
-        return run.in_step(solve_lane, combine(arrays, remainder), plan.size, width)
+        return run.solve(plan.settings, combine(arrays, remainder), lanes=width)[0]
 
     def on_device(shared: list[Any], mapped: list[Any], real: Array) -> tuple[list[Any], Static]:
         def count(indices: Array, new: Array, endings: Ending) -> None:
