@@ -111,7 +111,6 @@ class Review:
         state = state.replace(trust=state.trust.replace(radius=radius))
         # Newton steps go on while they work. Otherwise a costly test is not repeated at once.
         pause = jnp.minimum(found.products // 2, c.SHORTEST_ROUND + patience.age // 2)
-        pause += jnp.where(found.slopes & (patience.idle < c.FOLLOW_UNTIL), c.FOLLOW, 0)
         works = outcome.accepted & (close | (state.residual < walk.state.residual / 2))
         tested = run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),

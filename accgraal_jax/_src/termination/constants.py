@@ -21,8 +21,6 @@ STEPS_PER_LENGTH = 4  # without it, the error is a step longer for every so many
 SHORTER = 0.03, 0.3  # the range of the factor on that length after a failed test
 NO_GAIN = 1 / 16  # roundings of the round's fall; a long step that gains less is along flat ground
 SHORTEST_ROUND = 64  # steps, unless Hessians come sooner; later rounds are half the run
-FOLLOW = 16  # steps that lengthen along a slope without curvature, before a Hessian undoes that
-FOLLOW_UNTIL = 8  # the idleness at which that has failed, as at a kink
 LONG_RUN = 256  # steps, after which every round is tested: a Newton step may then do better
 
 # The error estimate
@@ -36,6 +34,9 @@ SAMPLES = 6  # of the slope's noise; one alone can be tiny by chance, or exactly
 SAMPLE_MARGIN = 5  # a slope this much above the largest is real, and noise moves x this much less
 NUDGE = 1 / 4  # of √eps, relative to x: even long sums round afresh, and f is still quadratic
 FLAT_NUDGE = 16  # roundings of x, where f is flat: more would add to the noise
+AVERAGED = 64  # gradients, once progress has stopped; their mean has an eighth of the noise
+QUIETER = 4  # and counts for only so much, since rounding that x does not change stays in it
+FOLLOWED = 0.01  # the share of a flat direction's slope at which a search along it ends
 MOST_NOISE = 100  # roundings of the size of x and f; a larger jump in the gradient is a kink
 CANCELS = 3e-3  # roundings of x; more noise shows that large terms cancel, and may leave a bias
 BIAS = 100  # times that noise; transport with even weights has shown 15

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.metric import Metric
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.states import Patience
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination import recession
+from accgraal_jax._src.termination import noise, recession
 from accgraal_jax._src.termination.estimate import Estimate, estimate
 from accgraal_jax._src.termination.status import RUNNING, Status
 from accgraal_jax._src.vectors import Vector
@@ -54,7 +55,12 @@ def decide(
 
     lasting = recession.lasting_curvature(start, point, travel, D)
     curved = jax.tree.map(lambda D, travel: jnp.where(D > 0, travel, 0), lasting, travel)
-    found = estimate(problem, point, H, u, preconditioner, curved, tol, patience.age)
+    # Rounding may be what has stopped progress, and a mean has less of it.
+    averages = (patience.idle >= c.IDLE_AT_NOISE) & (not isinstance(problem.penalty, Coupled))
+    samples, tested = jnp.where(averages, jnp.int32(c.AVERAGED), 0), point
+    if not isinstance(problem.penalty, Coupled):
+        tested = noise.averaged(problem, point, samples, patience.age)
+    found = estimate(problem, tested, H, u, preconditioner, curved, tol, patience.age, averages)
 
     progress = fell | (found.error < patience.error / 2)
     still = found.steady & jnp.isfinite(found.error)
@@ -77,11 +83,10 @@ def decide(
     uncurved = jax.tree.map(mix, travel, found.flat_part, lasting)
     # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
     collapsed = vectors.largest(vectors.sub(travel, curved)) > 0
-    onward = ~found.slopes | (vectors.dot(uncurved, point.grad) < 0)
     doubtful = jnp.where(
         converged,
         vectors.largest(uncurved) > 0,
-        jnp.where(collapsed, ~fell | ~found.steady, stalled & onward),
+        jnp.where(collapsed, ~fell | ~found.steady, stalled & ~found.slopes),
     )
     rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, uncurved)
 
@@ -94,7 +99,7 @@ def decide(
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
-    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + found.evaluations
+    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + found.evaluations + samples
     return Decision(status.astype(jnp.int32), found, patience, evaluations)
 
 

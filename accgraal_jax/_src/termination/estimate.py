@@ -64,8 +64,12 @@ def estimate(
     travel: Vector,
     tol: Array,
     age: Array,
+    is_averaged: Array | bool = False,
 ) -> Estimate:
-    """`u` is the Jacobi scaling, and `metric` a preconditioner that need not be any good."""
+    """`u` is the Jacobi scaling, and `metric` a preconditioner that need not be any good.
+
+    If the point's gradient `is_averaged`, the second step, whose gradient is not, overstates noise.
+    """
     eps, flat_curvature = c.eps(tol.dtype), c.flat_curvature(tol.dtype, problem.has_hessian)
     here = system.at(point, H, problem.penalty, u)
     M = here.preconditioner(metric)
@@ -133,15 +137,17 @@ def estimate(
         lambda d, own, u: (d * d, abs(d) * own / u), weak.step, own, here.scaling
     )
     error = jnp.maximum(length(second, landing.offset, weights(probe)), ratio(squared, reach, 0.0))
-    step = jnp.maximum(length(first, here.offset, loose), length(second, landing.offset, loose))
+    taken = length(first, here.offset, loose)
+    error = jnp.where(is_averaged, jnp.maximum(error / c.QUIETER, c.HESSIAN_DRIFT * taken), error)
+    step = jnp.maximum(taken, length(second, landing.offset, loose))
     step = jnp.maximum(step, largest(mul(loose, weak.step)))
     finished = probe.finished & first.finished & second.finished
     known = finished & ~weak.slopes & jnp.isfinite(landing.end.value + error)
     unexplained = vectors.sub(vectors.sub(here.rhs, first.image), landing.rhs)
     flat_part = mul(here.scaling, receding.left)
     return Estimate(
-        end=landing.end,
-        xi=landing.xi,
+        end=weak.end,
+        xi=weak.xi,
         error=jnp.where(known, error, jnp.inf),
         step=jnp.where(known, step, jnp.inf),
         flat=probe.flat,

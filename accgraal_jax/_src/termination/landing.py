@@ -47,6 +47,27 @@ def land(
     return Landing(z, end, xi, rhs, there.offset, steady, 2 * turns)
 
 
+class Beyond(NamedTuple):
+    """A point past a landing, and what changes on the way, in the Newton system's variables."""
+
+    point: Point
+    xi: Vector | None
+    s: Vector  # x
+    y: Vector  # the slope
+    z: Vector  # what K acts on: x, or the prox's input if h is coupled
+
+
+def look_beyond(problem: Problem, here: NewtonSystem, landing: Landing, shift: Vector) -> Beyond:
+    x, xi = here.land(vectors.add_scaled(landing.z, 1.0, shift))
+    point, u = problem.evaluate(x), here.scaling
+    s = vectors.divide(vectors.sub(x, landing.end.x), u)
+    y = vectors.mul(u, vectors.sub(point.grad, landing.end.grad))
+    if xi is None:
+        return Beyond(point, xi, s, y, s)
+    turned = vectors.mul(u, vectors.sub(xi, landing.xi))
+    return Beyond(point, xi, s, *(vectors.add_scaled(v, 1.0, turned) for v in (y, s)))
+
+
 def _shrinks(change: Operator, trial: Vector) -> tuple[Array, Array]:
     """Power iteration on the Hessian's relative change. Also returns the turns taken.
 

@@ -6,18 +6,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.newton.krylov import Solved
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.newton.system import NewtonSystem
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination.landing import Landing
+from accgraal_jax._src.termination import noise as noises
+from accgraal_jax._src.termination.landing import Landing, look_beyond
 from accgraal_jax._src.vectors import Vector, ratio
 
 
 class Weakest(NamedTuple):
     """In the Newton system's variables."""
 
+    end: Point  # of its slope, if it is flat; or else the landing
+    xi: Vector | None
     step: Vector  # how far x may be off along it, by its slope or its noise; zero if it is flat
     slopes: Array  # whether it is flat and its slope is real
     unique: Array  # whether its curvature is clear of rounding
@@ -53,46 +57,44 @@ def examine(
     )
     samples = jnp.where(flat | (eps * nn > accuracy * curvature), jnp.int32(c.SAMPLES), 0)
     nudge = jnp.where(flat, c.FLAT_NUDGE * eps, c.NUDGE * eps**0.5).astype(nn.dtype)
-    noise = _noise(problem, here, landing, n, Kn, nudge, samples, seed)
+    noise = noises.along(problem, here, landing, n, Kn, nudge, samples, seed)
 
     rounding = c.flat_curvature(nn.dtype, problem.has_hessian) * jnp.sqrt(nn)
     most = c.MOST_NOISE * rounding * (jnp.sqrt(xx) + jnp.sqrt(abs(landing.end.value)))
     cancels = noise > c.CANCELS * eps * jnp.sqrt(nn) * jnp.sqrt(xx)
     excuse = c.SAMPLE_MARGIN * (noise + leak) + jnp.where(cancels, c.BIAS * noise, 0)
     off = jnp.maximum(abs(slope), jnp.minimum(noise, most) / c.SAMPLE_MARGIN)
+    excuse = jnp.minimum(excuse, most)
+    slopes = flat & ~(abs(unexplained) <= excuse)
+    level = jnp.maximum(excuse / c.SAMPLE_MARGIN, c.FOLLOWED * abs(unexplained))
+    looks = jnp.where(slopes, jnp.int32(c.BISECTIONS), 0)
+    end, xi = _follow(problem, here, landing, vectors.scale(jnp.sign(unexplained), n), level, looks)
     return Weakest(
+        end=end,
+        xi=xi,
         step=vectors.scale(jnp.where(flat, 0, ratio(off, curvature, 0.0)), n),
-        slopes=flat & ~(abs(unexplained) <= jnp.minimum(excuse, most)),
+        slopes=slopes,
         unique=~flat & (eps * nn <= c.NEARLY_FLAT * curvature),
-        evaluations=samples,
+        evaluations=samples + looks,
     )
 
 
-def _noise(
-    problem: Problem,
-    here: NewtonSystem,
-    landing: Landing,
-    n: Vector,
-    Kn: Vector,
-    nudge: Array,
-    samples: Array,
-    seed: Array,
-) -> Array:
-    """The largest change of the slope along n that K does not explain, as x is nudged at random."""
-    end, u = landing.end, here.scaling
+def _follow(
+    problem: Problem, here: NewtonSystem, landing: Landing, d: Vector, level: Array, looks: Array
+) -> tuple[Point, Vector | None]:
+    """Bisect for the furthest point along d at which f still falls by `level` for each unit.
 
-    def sample(count: Array, most: Array) -> Array:
-        signs = vectors.random_signs(n, 16 * seed + 9 + count)
-        shift = here.free(vectors.mul(signs, vectors.divide(end.x, u)))
-        x, xi = here.land(vectors.add_scaled(landing.z, nudge, shift))
-        change, moved = vectors.sub(problem.evaluate(x).grad, end.grad), vectors.sub(x, end.x)
-        if xi is not None:  # then K acts on the prox's input
-            turned = vectors.sub(xi, landing.xi)
-            change = vectors.add_scaled(change, 1.0, turned)
-            moved = vectors.add_scaled(moved, 1.0, vectors.mul(u, vectors.mul(u, turned)))
-        surprise = vectors.sums(
-            lambda n, Kn, u, y, s: (n * u * y - Kn * s / u,), n, Kn, u, change, moved
-        )
-        return jnp.fmax(most, abs(surprise[0]))
+    The slope shows there, even where the fall is far too small for a step to notice.
+    """
 
-    return lax.fori_loop(0 * samples, samples, sample, jnp.zeros_like(end.value))
+    def look(_: Array, carry: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        low, high, end = carry
+        t = jnp.sqrt(low) * jnp.sqrt(high)
+        seen = look_beyond(problem, here, landing, vectors.scale(t, d))
+        descent = vectors.dot(vectors.sub(landing.rhs, seen.y), seen.s)
+        falls = (descent > t * level) & jnp.isfinite(seen.point.value)
+        return vectors.where(falls, (t, high, (seen.point, seen.xi)), (low, t, end))
+
+    size = vectors.largest(vectors.divide(landing.end.x, here.scaling))
+    start = c.eps(size.dtype) ** 0.5 * size, c.FAR * size, (landing.end, landing.xi)
+    return lax.fori_loop(0 * looks, looks, look, start)[2]
