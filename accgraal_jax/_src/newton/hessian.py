@@ -16,13 +16,16 @@ PROBES = 8
 _MOST_ENTRIES = 2**21  # of the objective's intermediate values, over the columns formed together
 
 
-def matrix(H: Operator, x: Vector, entries: float) -> Array:
-    """One product makes about so many `entries` of intermediate values."""
+def matrix(H: Operator, x: Vector, entries: float, is_optional: bool = False) -> Array:
+    """One product makes about so many `entries` of intermediate values.
+
+    XLA lifts out of a loop whatever x does not change, such as X @ I or a quadratic's whole
+    Hessian, and lanes share it. That is a waste if the matrix `is_optional`.
+    """
     flat, unravel = ravel_pytree(x)
     size = flat.size
     batches = min(size, math.ceil(size * entries / _MOST_ENTRIES))
-    # XLA would lift products with a constant out of the loop, whether or not they are needed.
-    index = jnp.arange(size) + jnp.isnan(flat).astype(int)
+    index = jnp.arange(size) + (jnp.isnan(flat).astype(int) if is_optional else 0)
 
     def rows(numbers: Array) -> Array:
         units = (index[:, None] == numbers[None, :]).astype(flat.dtype)

@@ -76,7 +76,8 @@ class Refresher:
         H, slope = problem.expand(x)[1], self.method.subgradient(state.best)
 
         def form(state: OneCallState) -> tuple[OneCallState, Vector, Vector]:
-            matrix = hessian.matrix(H, state.best.x, problem.lanes * problem.work.entrywise)
+            entries = problem.lanes * problem.work.entrywise
+            matrix = hessian.matrix(H, state.best.x, entries, is_optional=not self.is_exact)
             D = hessian.diagonal_of(matrix, x)
             exact = hessian.jacobi_scaling(D, x, slope, u)
             if self.feeds:
