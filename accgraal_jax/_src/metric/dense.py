@@ -102,6 +102,7 @@ def _as_matrix(diagonal: Vector) -> Array:
 
 def _without(M: Array, k: Array) -> tuple[Array, Array]:
     """M's Schur complement on entry k, and how the other entries follow that one."""
-    column = M[k]
-    pivot = vectors.ratio(column, jnp.sum(jnp.where(jnp.arange(len(M)) == k, column, 0)), 0.0)
+    index = jnp.arange(len(M))
+    column = M[k, index]  # XLA would redo a plain slice for each entry of the product
+    pivot = vectors.ratio(column, jnp.sum(jnp.where(index == k, column, 0)), 0.0)
     return M - jnp.outer(pivot, column), pivot
