@@ -45,9 +45,9 @@ def test_probes_find_the_scale_of_each_row():
     X, _ = regression(900, 300)
     X *= 10 ** np.random.default_rng(0).uniform(-4, 4, 300)
     H = jnp.asarray(X.T @ X)
-    found = hessian.estimate_diagonal(lambda v: H @ v, jnp.ones(300), jnp.int32(0))
+    found = hessian.estimate_diagonal(lambda v: H @ v, jnp.ones(300), jnp.int32(0)).diagonal
     assert np.all(abs(np.log10(found / np.diag(H))) < 2)  # of the 16 digits that they span
-    found = hessian.estimate_diagonal(lambda v: H @ v, found**-0.5, jnp.int32(8))
+    found = hessian.estimate_diagonal(lambda v: H @ v, found**-0.5, jnp.int32(8)).diagonal
     assert np.all(abs(np.log10(found / np.diag(H))) < 1)
 
 

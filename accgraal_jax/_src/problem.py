@@ -1,5 +1,6 @@
 """The problem as the solver sees it: functions of the working vector."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,6 +28,10 @@ class Problem:
     has_hessian: bool  # whether JAX can differentiate the gradient
     lanes: int = 1  # the problems that are solved in step with this one, itself included
     on_a_path: bool = False  # whether a like problem comes before it, as a rule
+
+    @functools.cached_property
+    def is_quadratic(self) -> bool:
+        return self.has_hessian and linearisation.is_affine(jax.grad(self.smooth), self.x0)
 
     def evaluate(self, x: Vector) -> Point:
         value, grad = jax.value_and_grad(self.smooth)(x)

@@ -1,6 +1,7 @@
 """The Hessian as a matrix or a diagonal, from products with it."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,24 +42,42 @@ def diagonal_of(hessian: Array, like: Vector) -> Vector:
     return ravel_pytree(like)[1](abs(jnp.diagonal(hessian)))
 
 
-def estimate_diagonal(H: Operator, scaling: Vector, seed: Array) -> Vector:
+class Probed(NamedTuple):
+    """An estimate of the diagonal, and a product with the same Hessian."""
+
+    diagonal: Vector
+    v: Vector
+    Hv: Vector
+
+    @classmethod
+    def blank(cls, like: Vector) -> "Probed":
+        return cls(*[vectors.scale(0.0, like)] * 3)
+
+
+def estimate_diagonal(H: Operator, scaling: Vector, seed: Array) -> Probed:
     """The D for which the rows of H/√(DᵢDⱼ) have norms near 1, by random probes from a guess.
 
     Each probe halves the guess's error in the logarithm. One can be small by chance, so an
     entry keeps the largest of a group: two pairs, then the rest.
     """
 
-    def probe(count: Array, carry: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-        u, D = carry
-        response = H(jax.tree.map(jnp.copysign, u, vectors.random_signs(u, seed + count)))
-        opens_group = (count <= 4) & (count % 2 == 0)
+    def probe(count: Array, carry: tuple[Vector, Probed]) -> tuple[Vector, Probed]:
+        u, (D, _, _) = carry
+        v = jax.tree.map(jnp.copysign, u, vectors.random_signs(u, seed + count))
+        Hv, opens_group = H(v), (count <= 4) & (count % 2 == 0)
         D = jax.tree.map(
-            lambda D, r, u: jnp.maximum(jnp.where(opens_group, 0, D), abs(r) / u), D, response, u
+            lambda D, Hv, u: jnp.maximum(jnp.where(opens_group, 0, D), abs(Hv) / u), D, Hv, u
         )
-        return jax.tree.map(_inverse_root, D, u), D
+        return jax.tree.map(_inverse_root, D, u), Probed(D, v, Hv)
 
-    start = scaling, vectors.scale(0.0, scaling)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(PROBES), probe, start)[1]
+    return lax.fori_loop(jnp.int32(0), jnp.int32(PROBES), probe, (scaling, Probed.blank(scaling)))[1]
+
+
+def follow_diagonal(H: Operator, earlier: Probed) -> tuple[Vector, Array]:
+    """From one product: an earlier estimate plus its change, and whether that change is small."""
+    change = vectors.divide(vectors.sub(H(earlier.v), earlier.Hv), earlier.v)
+    large = vectors.sums(lambda D, change: (~(abs(change) <= D / 2),), earlier.diagonal, change)[0]
+    return vectors.add_scaled(earlier.diagonal, 1.0, change), large == 0
 
 
 def jacobi_scaling(D: Vector, x: Vector, slope: Vector, last: Vector) -> Vector:

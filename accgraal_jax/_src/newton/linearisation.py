@@ -22,6 +22,16 @@ def has_derivative(function: Operator, x: Vector) -> bool:
     return True
 
 
+def is_affine(function: Operator, x: Vector) -> bool:
+    """Whether its derivative, as JAX traces it, makes no use of x."""
+    shared = jax.vmap(lambda x, v: jax.jvp(function, (x,), (v,))[1], (0, None), out_axes=None)
+    try:
+        jax.eval_shape(lambda x: shared(jax.tree.map(lambda x: x[None], x), x), x)
+    except (TypeError, ValueError, NotImplementedError):
+        return False
+    return True
+
+
 def by_differences(function: Operator, x: Vector) -> Operator:
     def difference(v: Vector) -> Vector:
         # The step is relative to the entries that v moves.

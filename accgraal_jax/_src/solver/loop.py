@@ -81,6 +81,7 @@ class Loop:
             patience=patience,
             diagonal=jax.tree.map(jnp.ones_like, start.x),
             scaling=jax.tree.map(jnp.ones_like, start.x),
+            probed=None,
             energy=zero,
             value=zero + jnp.inf,
             residual=zero + jnp.inf,

@@ -10,6 +10,7 @@ from jax import lax
 from accgraal_jax._src import vectors
 from accgraal_jax._src.control import follow
 from accgraal_jax._src.inputs.static import combine
+from accgraal_jax._src.newton.hessian import Probed
 from accgraal_jax._src.solver import arguments, batch, run
 from accgraal_jax._src.solver.arguments import Call, Settings
 from accgraal_jax._src.solver.progress import Bar
@@ -80,11 +81,12 @@ def _path(options: tuple[Settings, batch.Axes, int, bool], call: Call) -> Soluti
             state, success = end.walk.state, end.status <= int(Status.SMALL_GRADIENT)
             if bar is not None:
                 bar.advance(jnp.minimum(end.extra_evals, 1))
-            found = Warm(state.best.x, state.metric, success)
+            found = Warm(state.best.x, state.metric, end.probed, success)
             return vectors.where(success, found, warm), run.finish(loop, end)[0]
 
         first = begin(jax.tree.map(lambda array: array[0], lanes.mapped), None)[0]
-        cold = follow(Warm(first.start.x, first.metric, jnp.bool(False)), first.start.x)
+        x = first.start.x
+        cold = follow(Warm(x, first.metric, Probed.blank(x), jnp.bool(False)), x)
         return lax.scan(solve, cold, lanes.mapped)[1]
 
     endings = run.in_step(in_order, call, size)

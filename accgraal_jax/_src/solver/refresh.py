@@ -1,6 +1,7 @@
 """A look at the Hessian between rounds of steps, for the metric and the termination test."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,9 @@ from accgraal_jax._src.method.one_call import OneCall, OneCallState
 from accgraal_jax._src.method.penalty import Coupled, Penalty, Separable, is_held
 from accgraal_jax._src.metric import Dense, Diagonal, Factored, LimitedMemory, Metric
 from accgraal_jax._src.newton import hessian
+from accgraal_jax._src.newton.hessian import Probed
 from accgraal_jax._src.newton.inversion import factorise, invert
+from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.vectors import Vector
 
@@ -29,6 +32,12 @@ def with_room_for_a_factor(problem: Problem, metric: Metric) -> Metric:
     if isinstance(metric, LimitedMemory) and problem.has_hessian and problem.lanes == 1 and fits:
         return Factored.around(metric)
     return metric
+
+
+class Look(NamedTuple):
+    state: OneCallState
+    diagonal: Vector
+    scaling: Vector  # Jacobi's
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,8 @@ class Refresher:
         if isinstance(penalty, Coupled):
             return self.kind is Diagonal and not penalty.is_custom
         # A start other than zero is likely to be near the answer, where its Hessian will last.
-        return self.feeds & ((self.cost <= _FROM_THE_START) | (self.is_exact & (x_norm > 0)))
+        lasts = self.problem.is_quadratic | (x_norm > 0)
+        return self.feeds & ((self.cost <= _FROM_THE_START) | (self.is_exact & lasts))
 
     @property
     def is_exact(self) -> bool:
@@ -69,31 +79,31 @@ class Refresher:
         return self.cost <= _FOR_EVERY_TEST and self.kind is not Factored and not reuses
 
     def refresh(
-        self, state: OneCallState, u: Vector, age: Array, affordable: Array
-    ) -> tuple[OneCallState, Vector, Vector, Array]:
-        """From the last Jacobi scaling. Also returns the diagonal, its scaling and the products."""
+        self, state: OneCallState, u: Vector, probed: Probed | None, age: Array, affordable: Array
+    ) -> tuple[Look, Probed | None, Array]:
+        """From the last Jacobi scaling, and on a path the last probes. Also returns the products."""
         problem, x, size = self.problem, state.best.x, vectors.size(state.best.x)
         H, slope = problem.expand(x)[1], self.method.subgradient(state.best)
 
-        def form(state: OneCallState) -> tuple[OneCallState, Vector, Vector]:
+        def form(state: OneCallState, u: Vector) -> Look:
             entries = problem.lanes * problem.work.entrywise
             matrix = hessian.matrix(H, state.best.x, entries, is_optional=not self.is_exact)
             D = hessian.diagonal_of(matrix, x)
-            exact = hessian.jacobi_scaling(D, x, slope, u)
+            u = hessian.jacobi_scaling(D, x, slope, u)
             if self.feeds:
-                return _adopt(state, self._inverse(state, matrix, exact)), D, exact
-            return _rescale(state, exact, problem.penalty), D, exact
+                return Look(_adopt(state, self._inverse(state, matrix, u)), D, u)
+            return Look(_rescale(state, u, problem.penalty), D, u)
 
         if self.is_exact:
-            return *form(state), jnp.int32(size)
+            return form(state, u), probed, jnp.int32(size)
 
         guess = u if state.metric is None else jax.tree.map(jnp.sqrt, state.metric.diagonal)
-        D = hessian.estimate_diagonal(H, guess, 16 * age + 1)
+        D, probed, products = _diagonal(H, guess, probed, 16 * age + 1)
         u = hessian.jacobi_scaling(D, x, slope, guess)
-        found = _rescale(state, u, problem.penalty), D, u
+        look = Look(_rescale(state, u, problem.penalty), D, u)
         if self.feeds:
-            found = only_if(affordable, lambda found: form(found[0]), found)
-        return *found, jnp.int32(hessian.PROBES) + jnp.where(affordable & self.feeds, size, 0)
+            look = only_if(affordable, lambda look: form(look.state, look.scaling), look)
+        return look, probed, products + jnp.where(affordable & self.feeds, size, 0)
 
     def _inverse(self, state: OneCallState, matrix: Array, u: Vector) -> Dense | Factored:
         metric, scaling = state.metric, vectors.ravel(u)
@@ -107,6 +117,17 @@ class Refresher:
             )
         factor = factorise(matrix, scaling, held)
         return metric.reset(vectors.mul(u, u)).replace(factor=factor, is_formed=jnp.bool(True))
+
+
+def _diagonal(
+    H: Operator, guess: Vector, earlier: Probed | None, seed: Array
+) -> tuple[Vector, Probed | None, Array]:
+    if earlier is None:
+        return hessian.estimate_diagonal(H, guess, seed).diagonal, None, jnp.int32(hessian.PROBES)
+    D, holds = hessian.follow_diagonal(H, earlier)
+    probed = only_if(~holds, lambda _: hessian.estimate_diagonal(H, guess, seed), earlier)
+    products = jnp.where(holds, 1, jnp.int32(1 + hessian.PROBES))
+    return vectors.where(holds, D, probed.diagonal), probed, products
 
 
 def _adopt(state: OneCallState, metric: Dense | Factored) -> OneCallState:

@@ -65,12 +65,15 @@ class Review:
         walk, refresher = run.walk, self.schedule.refresher
         forms = self.schedule.wants_hessian(run, walk) | refresher.is_exact
         forms |= walk.steps == 0  # an opening look is made only where that is cheap
-        state, D, u, products = refresher.refresh(walk.state, run.scaling, run.age, forms)
+        (state, D, u), probed, products = refresher.refresh(
+            walk.state, run.scaling, run.probed, run.age, forms
+        )
         energy = vectors.sums(lambda x, D: (D * x * x,), state.best.x, D)[0]
         return run._replace(
             walk=steps.record(walk._replace(state=state, steps=walk.steps + 1), Step.HESSIAN),
             diagonal=D,
             scaling=u,
+            probed=probed,
             energy=jnp.where(jnp.isfinite(energy), energy, run.energy),
             hessian_step=jnp.where(forms, walk.steps + 1, run.hessian_step),
             hessian_residual=jnp.where(forms, run.residual, run.hessian_residual),

@@ -17,6 +17,7 @@ from accgraal_jax._src.inputs.static import combine, partition
 from accgraal_jax._src.method.penalty import ridge
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.newton import linearisation
+from accgraal_jax._src.newton.hessian import Probed
 from accgraal_jax._src.newton.work import Work
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver.arguments import Call, Settings
@@ -55,6 +56,7 @@ class Warm(NamedTuple):
 
     x: Vector
     metric: metrics.Metric
+    probed: Probed | None
     is_set: Array
 
 
@@ -131,7 +133,8 @@ def begin(
         max_steps=jnp.minimum(call.max_steps, 2**30).astype(jnp.int32),
     )
     history = None if history_steps is None else History.blank(history_steps, dtype)
-    return loop, follow(loop.begin(is_paper, saved, is_warm, history), x)
+    first = loop.begin(is_paper, saved, is_warm, history)
+    return loop, follow(first._replace(probed=warm and warm.probed), x)
 
 
 def iterate(loop: Loop, run: Run, progress: bool = False) -> tuple[Loop, Run]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.newton.hessian import PROBES
+from accgraal_jax._src.newton.hessian import PROBES, Probed
 from accgraal_jax._src.solver.refresh import Refresher
 from accgraal_jax._src.solver.steps import Walk
 from accgraal_jax._src.states import Patience
@@ -28,6 +28,7 @@ class Run(NamedTuple):
     patience: Patience
     diagonal: Vector  # of the Hessian, at the last look
     scaling: Vector  # Jacobi's, then
+    probed: Probed | None  # kept only on a path, where the next look may follow from it
     energy: Array  # Σ Hᵢᵢxᵢ² then: the size of the terms that may cancel in f
     value: Array  # F then
     residual: Array  # and the safeguard's record
