@@ -46,6 +46,9 @@ def l1(strength: Any = 1.0) -> ElasticNet:
     Returns:
         A value for `prox=`.
 
+    References:
+        Tibshirani, "Regression Shrinkage and Selection via the Lasso", 1996.
+
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> prox, target = ag.prox.l1(1.0), jnp.array([3.0, 0.5])
@@ -65,6 +68,9 @@ def elastic_net(l1: Any, l2: Any) -> ElasticNet:
 
     Returns:
         A value for `prox=`.
+
+    References:
+        Zou and Hastie, "Regularization and Variable Selection via the Elastic Net", 2005.
 
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
@@ -88,6 +94,9 @@ def group_lasso(strength: Any, groups: Any = None) -> GroupLasso:
     Returns:
         A value for `prox=`.
 
+    References:
+        Yuan and Lin, "Model Selection and Estimation in Regression with Grouped Variables", 2006.
+
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> prox, target = ag.prox.group_lasso(1.0), jnp.array([3.0, 4.0])
@@ -109,6 +118,9 @@ def nuclear(strength: Any = 1.0) -> Nuclear:
     Returns:
         A value for `prox=`.
 
+    References:
+        Cai, Candès and Shen, "A Singular Value Thresholding Algorithm for Matrix Completion", 2010.
+
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> prox, target = ag.prox.nuclear(1.0), jnp.diag(jnp.array([3.0, 2.0]))
@@ -126,6 +138,9 @@ def psd() -> PSD:
 
     Returns:
         A value for `prox=`.
+
+    References:
+        Higham, "Computing a Nearest Symmetric Positive Semidefinite Matrix", 1988.
 
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
@@ -148,6 +163,9 @@ def projection(project: Callable[..., Any], *args: Any, **kwargs: Any) -> Custom
     Returns:
         A value for `prox=`.
 
+    References:
+        Parikh and Boyd, "Proximal Algorithms", 2014, section 6.
+
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> prox, target = ag.prox.projection(jnp.minimum, 1.0), jnp.array([3.0, 0.5])
@@ -168,6 +186,9 @@ def custom(prox: Callable[..., Any], penalty: Callable[..., Any], *args: Any) ->
 
     Returns:
         A value for `prox=`.
+
+    References:
+        Parikh and Boyd, "Proximal Algorithms", 2014.
 
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag

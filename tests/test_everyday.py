@@ -39,7 +39,7 @@ def test_a_slice_of_the_generator(first):
     assert sum(outcome == "right" for outcome, _ in outcomes) >= 19
 
 
-@pytest.mark.parametrize("seed", [499, 611, 2342, 300071, 330117])
+@pytest.mark.parametrize("seed", [499, 611, 2342, 300071, 330117, 330826])
 def test_separation_is_seen_though_the_run_has_gone_far_down_the_tail(seed):
     assert everyday.draw(seed).solve().status == ag.Status.NO_MINIMISER
 
@@ -106,6 +106,7 @@ def test_separation_under_a_penalty(rng, options, separates):
 
 
 def test_a_raw_year_column_is_solved_or_its_error_is_admitted(rng, float32):
+    solved = 0
     for _ in range(60):
         X = np.c_[np.ones(1000), rng.integers(2020, 2025, 1000), rng.normal(size=(1000, 8))]
         y = (1 + X[:, 2:] @ rng.normal(size=8) + rng.standard_t(3, 1000)).astype("f4")
@@ -113,7 +114,14 @@ def test_a_raw_year_column_is_solved_or_its_error_is_admitted(rng, float32):
         exact = np.linalg.lstsq(X.astype("f4").astype(float), y.astype(float))[0]
         error = abs(sol.x - exact).max() / abs(exact).max()
         assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
-        assert error < (3e-3 if sol.success else min(0.2, 300 * sol.error))
+        assert error < (3e-3 if sol.success else min(0.2, 30 * sol.error))
+        solved += sol.success
+    assert solved >= 52
+
+
+def test_a_logistic_fit_on_raw_years_whose_rounding_exceeds_tol():
+    model = everyday.draw(330710)
+    assert reference.judge(model, model.solve())[0] == "right"
 
 
 def test_a_raw_year_column_whose_newton_step_leaves_the_box(rng):

@@ -7,7 +7,7 @@ import pytest
 import scipy.optimize
 
 import accgraal_jax as ag
-from accgraal_jax._src.newton import hessian, krylov
+from accgraal_jax._src.newton import hessian, krylov, linearisation
 from accgraal_jax._src.newton.inversion import invert
 from examples.benchmarks import objectives
 from tests.common import regression
@@ -49,6 +49,27 @@ def test_probes_find_the_scale_of_each_row():
     assert np.all(abs(np.log10(found / np.diag(H))) < 2)  # of the 16 digits that they span
     found = hessian.estimate_diagonal(lambda v: H @ v, found**-0.5, jnp.int32(8)).diagonal
     assert np.all(abs(np.log10(found / np.diag(H))) < 1)
+
+
+def test_one_product_follows_a_small_change_of_the_diagonal_and_refuses_a_large_one():
+    D = jnp.geomspace(1e-6, 1e6, 50)
+    earlier = hessian.estimate_diagonal(lambda v: D * v, jnp.ones(50), jnp.int32(0))
+    found, holds = hessian.follow_diagonal(lambda v: 1.2 * D * v, earlier)
+    np.testing.assert_allclose(found, 1.2 * D)
+    assert holds and not hessian.follow_diagonal(lambda v: D.at[7].set(0) * v, earlier)[1]
+
+
+@pytest.mark.parametrize(
+    ("fun", "expected"),
+    [
+        (lambda x: jnp.mean((jnp.cumsum(x) - 1) ** 2), True),
+        (lambda x: x @ x + jnp.sum(jnp.square(jnp.diff(x))), True),
+        (lambda x: jnp.sum(jnp.maximum(x, 0) ** 2), False),
+        (lambda x: x @ x + x[0] ** 4, False),
+    ],
+)
+def test_a_quadratic_is_known_by_its_trace(fun, expected):
+    assert linearisation.is_affine(jax.grad(fun), jnp.ones(3)) == expected
 
 
 def test_a_hessian_formed_in_batches_is_the_hessian(monkeypatch):

@@ -15,7 +15,7 @@ def work(sols):
     return int(jnp.sum(sols.num_evals + sols.num_hvps))
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(200, 30), (100, 400)])
+@pytest.mark.parametrize(("rows", "columns"), [(200, 10), (200, 30), (100, 400)])
 @pytest.mark.parametrize("model", ["lasso", "logistic"])
 def test_a_path_of_penalties_takes_half_the_work_of_a_sweep(model, rows, columns):
     X, y, *_ = problems.wide_lasso(rows, columns, 10).args
@@ -64,6 +64,15 @@ def test_a_failed_lane_does_not_spoil_the_next(options, float32):
     sols = ag.path(lambda x, c: jnp.sum(jnp.cosh(x - c)), [0, 0], (centres,), **options)
     assert sols.success.tolist() == np.isfinite(centres).tolist()
     np.testing.assert_allclose(sols.x[sols.success, 0], [1, 2, 3], rtol=1e-3)
+
+
+def test_a_path_into_separation_ends_with_no_minimiser():
+    X = regression(200, 12)[0]
+    X[:, 0] = np.arange(200) < 10
+    signs = np.where((X[:, 0] == 1) | (np.arange(200) % 2 == 0), 1.0, -1.0)
+    args = X, signs, np.r_[np.geomspace(1, 1e-6, 30), 0]
+    sols = ag.path(objectives.logistic, np.zeros(12), args, in_axes=(None, (None, None, 0)))
+    assert sols.success[:-1].all() and sols.status[-1] == ag.Status.NO_MINIMISER
 
 
 def test_a_warm_start_by_x0_pays():

@@ -9,7 +9,7 @@ import pytest
 
 from accgraal_jax._src.newton.work import Work
 from accgraal_jax._src.problem import Problem
-from accgraal_jax._src.termination import recession
+from accgraal_jax._src.termination import noise, recession
 from accgraal_jax._src.termination.estimate import error_scale, estimate
 
 N, TOL = 8, 1e-6
@@ -50,7 +50,25 @@ def test_a_direction_without_curvature_passes_only_without_a_slope(slope):
     x = 1 + 3 * Q[0] + 1e-8 * Q[1]
     found = examine(x, np.r_[0, ONE[1:]], np.r_[slope, 0 * ONE[1:]])
     assert found.flat and (found.error <= TOL if slope == 0 else found.error == np.inf)
-    np.testing.assert_allclose(found.end.x, 1 + 3 * Q[0], atol=1e-7 + slope)
+    moved = Q[0] @ (found.end.x - x)
+    assert abs(moved) < 1e-7 if slope == 0 else moved < -100
+    np.testing.assert_allclose(Q[1:] @ (found.end.x - 1), 0, atol=1e-7 - 1e-6 * moved)
+
+
+def test_a_slope_whose_curvature_is_lost_in_rounding_is_followed_to_its_end():
+    found = examine(1 + 3 * Q[0], np.r_[1e-15, ONE[1:]])
+    assert found.flat and found.slopes and abs(Q[0] @ (found.end.x - 1)) < 0.5
+
+
+def test_a_mean_of_gradients_has_less_rounding(float32):
+    rng = np.random.default_rng(0)
+    A, x = rng.normal(size=(200, 200)).astype("f4"), rng.normal(size=200).astype("f4")
+    b = A @ x
+    problem = problem_of(lambda x: jnp.sum((A @ x - b) ** 2) / 2, 200)
+    exact = A.T @ (A.astype(float) @ x - b)
+    point = problem.evaluate(jnp.asarray(x))
+    mean, _ = noise.averaged(problem, point, jnp.bool(True), jnp.int32(0))
+    assert np.linalg.norm(mean.grad - exact) < np.linalg.norm(point.grad - exact) / 4
 
 
 @pytest.mark.parametrize("weight", [1, 1e-12, 1e-17])

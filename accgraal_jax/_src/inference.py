@@ -31,6 +31,10 @@ def covariance(fun: Callable[..., Any], x: Any, args: Any = (), *, has_aux: bool
         A matrix over x's unknowns, in the order of `jax.flatten_util.ravel_pytree`. The row and
         column of an entry are NaN if the data do not identify it, to the dtype's precision.
 
+    References:
+        Efron and Hinkley, "Assessing the Accuracy of the Maximum Likelihood Estimator: Observed
+        versus Expected Fisher Information", 1978.
+
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> nll = lambda mean, y: jnp.sum((y - mean) ** 2) / 2

@@ -23,6 +23,12 @@ def plot(solutions: Solution | Sequence[Solution] | dict[str, Solution], *more: 
 
     Returns:
         The matplotlib figure.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> sol = ag.minimize(lambda x: jnp.cosh(x - 3), 0.0, history=True)
+        >>> print(len(ag.plot({"default": sol}).axes))
+        3
     """
     pyplot = extras.require("matplotlib.pyplot", "plot")
     if not isinstance(solutions, dict):

@@ -45,6 +45,13 @@ def best_params(state: Any) -> Vector:
     Returns:
         A pytree like the parameters. Under `optax.partition` or `optax.masked`, leaves that no
         `accgraal` handles are `optax.MaskedNode`s.
+
+    Examples:
+        >>> import jax.numpy as jnp, accgraal_jax as ag
+        >>> opt, w = ag.accgraal(), jnp.ones(2)
+        >>> _, state = opt.update(2 * w, opt.init(w), w)
+        >>> print(ag.best_params(state))
+        [1. 1.]
     """
 
     def merge(*leaves: Any) -> Any:

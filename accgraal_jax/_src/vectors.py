@@ -148,5 +148,4 @@ def random_signs(like: Vector, seed: Array) -> Vector:
         return jnp.where(uniform < 0.5, uniform - 1, uniform)
 
     leaves, structure = jax.tree.flatten(like)
-    signs = jax.tree.unflatten(structure, [draw(*numbered) for numbered in enumerate(leaves)])
-    return lax.optimization_barrier(signs)  # or XLA redraws an entry for each use of it
+    return jax.tree.unflatten(structure, [draw(*numbered) for numbered in enumerate(leaves)])

@@ -61,16 +61,20 @@ def estimate_diagonal(H: Operator, scaling: Vector, seed: Array) -> Probed:
     entry keeps the largest of a group: two pairs, then the rest.
     """
 
+    def draw(count: Array, u: Vector) -> Vector:
+        return jax.tree.map(jnp.copysign, u, vectors.random_signs(u, seed + count))
+
+    # Each turn draws the next one's vector, or XLA would redraw an entry for each use of it.
     def probe(count: Array, carry: tuple[Vector, Probed]) -> tuple[Vector, Probed]:
-        u, (D, _, _) = carry
-        v = jax.tree.map(jnp.copysign, u, vectors.random_signs(u, seed + count))
+        v, (D, _, _) = carry
         Hv, opens_group = H(v), (count <= 4) & (count % 2 == 0)
         D = jax.tree.map(
-            lambda D, Hv, u: jnp.maximum(jnp.where(opens_group, 0, D), abs(Hv) / u), D, Hv, u
+            lambda D, Hv, v: jnp.maximum(jnp.where(opens_group, 0, D), abs(Hv / v)), D, Hv, v
         )
-        return jax.tree.map(_inverse_root, D, u), Probed(D, v, Hv)
+        return draw(count + 1, jax.tree.map(_inverse_root, D, v)), Probed(D, v, Hv)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(PROBES), probe, (scaling, Probed.blank(scaling)))[1]
+    start = draw(jnp.int32(0), scaling), Probed.blank(scaling)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(PROBES), probe, start)[1]
 
 
 def follow_diagonal(H: Operator, earlier: Probed) -> tuple[Vector, Array]:

@@ -15,9 +15,8 @@ from jax import Array, lax
 from accgraal_jax._src import vectors
 from accgraal_jax._src.control import follow
 from accgraal_jax._src.newton.linearisation import Operator
+from accgraal_jax._src.termination.constants import LONG_STEP, PURE, PURIFYING
 from accgraal_jax._src.vectors import Vector, add_scaled, ratio
-
-_PURE = 1e-6  # of the curvature that counts as flat
 
 
 class Solved(NamedTuple):
@@ -76,7 +75,8 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         MKp = M(Kp)
         alpha = ratio(zKz, vectors.dot(Kp, MKp), jnp.nan)
         # What is left is purified for as long as that goes fast, and takes no long step.
-        purifying = (zKz > _PURE * flat_curvature * zz) & (beta < 1 / 4) & (alpha < 3 * s.gain)
+        purifying = (zKz > PURE * flat_curvature * zz) & (beta < PURIFYING)
+        purifying &= alpha < LONG_STEP * s.gain
         flat = (zKz <= flat_curvature * zz) & ~purifying
         alpha = jnp.where(flat, 0, alpha)
         x, Kx, z = (

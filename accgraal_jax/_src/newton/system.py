@@ -13,6 +13,7 @@ from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.metric import Dense, Metric
 from accgraal_jax._src.newton import linearisation
 from accgraal_jax._src.newton.linearisation import Operator
+from accgraal_jax._src.termination.constants import HELD_ROUNDINGS
 from accgraal_jax._src.vectors import Vector, divide, mul
 
 
@@ -62,7 +63,7 @@ def at(point: Point, H: Operator, penalty: Penalty | None, u: Vector) -> NewtonS
         size = vectors.largest(divide(x, u))
 
         def holds(x: Array, slope: Array, lower: Array, upper: Array, g: Array, u: Array) -> Array:
-            rounding = 4 * jnp.finfo(x.dtype).eps * (abs(g) + size / u)
+            rounding = HELD_ROUNDINGS * jnp.finfo(x.dtype).eps * (abs(g) + size / u)
             return is_held(x, slope, lower, upper, rounding)
 
         held = jax.tree.map(holds, x, slope, lower, upper, point.grad, u)

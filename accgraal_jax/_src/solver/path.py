@@ -50,6 +50,10 @@ def path(
     Returns:
         A `Solution` whose fields have a leading axis of lanes. It has no `state` or `history`.
 
+    References:
+        Friedman, Hastie and Tibshirani, "Regularization Paths for Generalized Linear Models via
+        Coordinate Descent", 2010, for warm starts along a path.
+
     Examples:
         >>> import jax.numpy as jnp, accgraal_jax as ag
         >>> lasso = ag.prox.l1(jnp.array([4.0, 2.0, 1.0]))

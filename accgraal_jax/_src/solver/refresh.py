@@ -81,7 +81,7 @@ class Refresher:
     def refresh(
         self, state: OneCallState, u: Vector, probed: Probed | None, age: Array, affordable: Array
     ) -> tuple[Look, Probed | None, Array]:
-        """From the last Jacobi scaling, and on a path the last probes. Also returns the products."""
+        """From the last Jacobi scaling, and on a path the last probes. It counts its products."""
         problem, x, size = self.problem, state.best.x, vectors.size(state.best.x)
         H, slope = problem.expand(x)[1], self.method.subgradient(state.best)
 

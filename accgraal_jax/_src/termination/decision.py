@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.metric import Metric
 from accgraal_jax._src.newton.linearisation import Operator
@@ -56,13 +55,10 @@ def decide(
     lasting = recession.lasting_curvature(start, point, travel, D)
     curved = jax.tree.map(lambda D, travel: jnp.where(D > 0, travel, 0), lasting, travel)
     # Rounding may be what has stopped progress, and a mean has less of it.
-    averages = (patience.idle >= c.IDLE_AT_NOISE) & (not isinstance(problem.penalty, Coupled))
-    samples, tested = jnp.where(averages, jnp.int32(c.AVERAGED), 0), point
-    if not isinstance(problem.penalty, Coupled):
-        tested = noise.averaged(problem, point, samples, patience.age)
-    found = estimate(problem, tested, H, u, preconditioner, curved, tol, patience.age, averages)
+    tested, samples = noise.averaged(problem, point, patience.idle >= c.IDLE_AT_NOISE, patience.age)
+    found = estimate(problem, tested, H, u, preconditioner, curved, tol, patience.age, samples > 0)
 
-    progress = fell | (found.error < patience.error / 2)
+    progress = fell | (found.error < c.PROGRESS * patience.error)
     still = found.steady & jnp.isfinite(found.error)
     idle = jnp.where(still, c.IDLE_AT_NOISE, c.IDLE_IN_MOTION).astype(jnp.int32)
     patience = patience.replace(

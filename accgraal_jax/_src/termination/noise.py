@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.newton.system import NewtonSystem
 from accgraal_jax._src.problem import Problem
@@ -35,14 +36,14 @@ def along(
     return lax.fori_loop(0 * samples, samples, sample, jnp.zeros_like(landing.end.value))
 
 
-def averaged(problem: Problem, point: Point, samples: Array, seed: Array) -> Point:
-    """With the mean gradient of points that lie in pairs on either side, each rounded afresh."""
+def averaged(problem: Problem, point: Point, wanted: Array, seed: Array) -> tuple[Point, Array]:
+    """The point with the mean of gradients from either side of it, and their number."""
     x, penalty = point.x, problem.penalty
+    if isinstance(penalty, Coupled):  # its domain need not hold both points of a pair
+        return point, jnp.int32(0)
     size = vectors.scale(c.NUDGE * c.eps(point.value.dtype) ** 0.5, x)
     if penalty is not None:
-        ends = [vectors.add_scaled(x, sign, size) for sign in (1.0, -1.0)]
-        for end in ends:
-            size = jax.tree.map(lambda s, a, b: s * (a == b), size, end, penalty.confine(end))
+        size = jax.tree.map(_within, size, x, penalty.lower, penalty.upper)
 
     def sample(count: Array, total: Vector) -> Vector:
         shift = vectors.mul(vectors.random_signs(x, c.AVERAGED * seed + count // 2), size)
@@ -50,5 +51,13 @@ def averaged(problem: Problem, point: Point, samples: Array, seed: Array) -> Poi
         grad = problem.evaluate(vectors.add_scaled(x, sign, shift)).grad
         return vectors.add_scaled(total, 1 / c.AVERAGED, vectors.sub(grad, point.grad))
 
+    samples = jnp.where(wanted, jnp.int32(c.AVERAGED), 0)
     shift = lax.fori_loop(0 * samples, samples, sample, vectors.scale(0.0, x))
-    return point.replace(grad=jax.tree.map(lambda g, s: g + jnp.nan_to_num(s), point.grad, shift))
+    grad = jax.tree.map(
+        lambda g, shift: g + jnp.where(jnp.isfinite(shift), shift, 0), point.grad, shift
+    )
+    return point.replace(grad=grad), samples
+
+
+def _within(size: Array, x: Array, lower: Array, upper: Array) -> Array:
+    return jnp.where(2 * abs(size) <= jnp.minimum(x - lower, upper - x), size, 0)

@@ -92,7 +92,7 @@ def is_in_a_tail(
     start: tuple[Array, ...] = (
         zero.astype(jnp.int32),
         jnp.tile(zero, 4),
-        zero + 1e-30,
+        zero + c.NEAREST,
         zero + c.AHEAD,
     )
     count, (_, behind, _, before), _, _ = lax.while_loop(going, look, start)

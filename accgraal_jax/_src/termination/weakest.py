@@ -12,7 +12,7 @@ from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.newton.system import NewtonSystem
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination import noise as noises
+from accgraal_jax._src.termination import noise
 from accgraal_jax._src.termination.landing import Landing, look_beyond
 from accgraal_jax._src.vectors import Vector, ratio
 
@@ -57,13 +57,13 @@ def examine(
     )
     samples = jnp.where(flat | (eps * nn > accuracy * curvature), jnp.int32(c.SAMPLES), 0)
     nudge = jnp.where(flat, c.FLAT_NUDGE * eps, c.NUDGE * eps**0.5).astype(nn.dtype)
-    noise = noises.along(problem, here, landing, n, Kn, nudge, samples, seed)
+    spread = noise.along(problem, here, landing, n, Kn, nudge, samples, seed)
 
     rounding = c.flat_curvature(nn.dtype, problem.has_hessian) * jnp.sqrt(nn)
     most = c.MOST_NOISE * rounding * (jnp.sqrt(xx) + jnp.sqrt(abs(landing.end.value)))
-    cancels = noise > c.CANCELS * eps * jnp.sqrt(nn) * jnp.sqrt(xx)
-    excuse = c.SAMPLE_MARGIN * (noise + leak) + jnp.where(cancels, c.BIAS * noise, 0)
-    off = jnp.maximum(abs(slope), jnp.minimum(noise, most) / c.SAMPLE_MARGIN)
+    cancels = spread > c.CANCELS * eps * jnp.sqrt(nn) * jnp.sqrt(xx)
+    excuse = c.SAMPLE_MARGIN * (spread + leak) + jnp.where(cancels, c.BIAS * spread, 0)
+    off = jnp.maximum(abs(slope), jnp.minimum(spread, most) / c.SAMPLE_MARGIN)
     excuse = jnp.minimum(excuse, most)
     slopes = flat & ~(abs(unexplained) <= excuse)
     level = jnp.maximum(excuse / c.SAMPLE_MARGIN, c.FOLLOWED * abs(unexplained))
