@@ -174,16 +174,18 @@ def _iterate(
 
     # A state that was migrated has no room for ξ, and pays a second prox for it.
     xi = method.accelerated_query(old)[1] if state.xi is None and penalty else state.xi
-    new, outcome = method.accelerated_step(old, point, xi)
+    if penalty is not None:
+        xi = vectors.where(started, xi, vectors.sub(method.subgradient(point), point.grad))
+    new, (seen, _, _) = method.accelerated_step(old, point, xi)
     if alternates:
         other = method.quasi_newton_step(old, point, state.move)[0]
         new = vectors.where(old.safeguard.accelerated, new, other)
     # An infeasible start cannot serve as x̄, so the first update only projects it.
     nearest, feasible = _nearest_feasible(point, penalty, started)
-    usable = feasible & jnp.isfinite(point.value + outcome.seen.residual) & ~state.returns_to_best
-    nearest = vectors.where(state.returns_to_best, old.best.wide_x, nearest)
-    new = vectors.where(started, new, method.start(point, old.metric, initial_step))
-    new = vectors.where(started | usable, new, old)
+    usable = feasible & jnp.isfinite(point.value + seen.residual) & ~state.returns_to_best
+    first = method.start(point, old.metric, seen.residual, seen.x_norm, initial_step)
+    new = vectors.where(started, new, vectors.where(usable, first, old))
+    nearest = vectors.where(state.returns_to_best, new.best.wide_x, nearest)
 
     query, xi = method.accelerated_query(new)
     move = state.move

@@ -54,10 +54,11 @@ class OneCall:
         """A coupled prox admits too little of a metric for secants to be of use."""
         return metric is not None and not isinstance(self.penalty, Coupled)
 
-    def start(self, point: Point, metric: Metric, eta: Scalar | None = None) -> OneCallState:
-        """From the evaluation at a feasible x₀."""
+    def start(
+        self, point: Point, metric: Metric, residual: Array, x_norm: Array, eta: Scalar | None = None
+    ) -> OneCallState:
+        """From the evaluation at a feasible x₀, and the 1-norms of its `subgradient` and of x₀."""
         x = point.wide_x
-        residual, x_norm = vectors.sums(lambda G, x: (abs(G), abs(x)), self.subgradient(point), x)
         first = segment.opening_step(x_norm, residual) if eta is None else eta
         first = bounded(jnp.asarray(first).astype(residual.dtype))
         zero = jnp.zeros_like(residual)

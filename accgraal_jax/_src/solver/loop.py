@@ -51,7 +51,9 @@ class Loop:
     ) -> Run:
         """`warm` says that the metric comes from a like problem, so its step is trusted at once."""
         start, zero, count = self.start, jnp.zeros_like(self.start.value), jnp.int32(0)
-        state, x_norm = self.method.start(start, self.metric), vectors.norm1(start.x)
+        G = self.method.subgradient(start)
+        residual, x_norm = vectors.sums(lambda G, x: (abs(G), abs(x)), G, start.x)
+        state = self.method.start(start, self.metric, residual, x_norm)
         warm &= self.method.takes_quasi_newton_steps(self.metric)
         trust = state.trust.replace(step=zero + 1, radius=jnp.maximum(state.trust.radius, x_norm))
         state = state.replace(trust=vectors.where(warm, trust, state.trust))
