@@ -186,6 +186,17 @@ def test_flax_train_state():
     )
 
 
+def test_a_donated_update_makes_no_copy_of_the_parameters():
+    opt, w = ag.accgraal(), jnp.zeros(10**5)
+
+    def step(w, state, grads):
+        updates, state = opt.update(grads, state, w)
+        return w + updates, state
+
+    program = jax.jit(step, donate_argnums=(0, 1)).lower(w, opt.init(w), w).compile()
+    assert program.memory_analysis().temp_size_in_bytes < w.nbytes / 2
+
+
 def test_flax_nnx_optimizer():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
     X, y = regression(30, 3)

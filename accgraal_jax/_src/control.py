@@ -39,6 +39,15 @@ def follow(tree: T, inputs: Any) -> T:
     return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), tree)
 
 
+def after(earlier: T, tree: T) -> T:
+    """The same finite tree, made only once `earlier` has been.
+
+    XLA orders kernels by their inputs alone. It copies a buffer that one overwrites and another
+    reads, which doubles the time of a large update.
+    """
+    return jax.tree.map(lambda e, v: jnp.where(jnp.isnan(e), jnp.nan_to_num(v), v), earlier, tree)
+
+
 def detach(tree: T, where: Array | None = None) -> T:
     """The tree without its derivative, everywhere or only if a condition holds."""
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from accgraal_jax._src import metric as metrics
 from accgraal_jax._src import precision, vectors
-from accgraal_jax._src.control import known
+from accgraal_jax._src.control import after, known
 from accgraal_jax._src.inputs import binding, options
 from accgraal_jax._src.inputs.layout import Layout
 from accgraal_jax._src.method import segment
@@ -185,6 +185,7 @@ def _iterate(
     usable = feasible & jnp.isfinite(point.value + seen.residual) & ~state.returns_to_best
     first = method.start(point, old.metric, seen.residual, seen.x_norm, initial_step)
     new = vectors.where(started, new, vectors.where(usable, first, old))
+    new = new.replace(best=new.best.replace(x=after(new.epoch.x, new.best.x)))  # which read x̄
     nearest = vectors.where(state.returns_to_best, new.best.wide_x, nearest)
 
     query, xi = method.accelerated_query(new)

@@ -55,7 +55,12 @@ class OneCall:
         return metric is not None and not isinstance(self.penalty, Coupled)
 
     def start(
-        self, point: Point, metric: Metric, residual: Array, x_norm: Array, eta: Scalar | None = None
+        self,
+        point: Point,
+        metric: Metric,
+        residual: Array,
+        x_norm: Array,
+        eta: Scalar | None = None,
     ) -> OneCallState:
         """From the evaluation at a feasible x₀, and the 1-norms of its `subgradient` and of x₀."""
         x = point.wide_x
