@@ -58,9 +58,8 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
     weights = vectors.scale(size, weights)
 
     def is_small(z: Vector) -> Array:
-        # Squares, or counts of the entries that are too large
         def terms(w: Array, z: Array) -> tuple[Array]:
-            return (jnp.where(euclidean, (w * z) ** 2, jnp.where(abs(w * z) <= 1, 0, 2)),)
+            return (jnp.where(abs(w * z) <= 1, jnp.where(euclidean, (w * z) ** 2, 0), 2),)
 
         return vectors.sums(terms, weights, z)[0] <= 1
 
