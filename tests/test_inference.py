@@ -54,6 +54,17 @@ def test_only_the_entries_that_a_flat_direction_touches_are_nan(dtype, rtol):
         np.testing.assert_allclose(errors[:3], expected, rtol=rtol)
 
 
+@pytest.mark.parametrize("levels", [1, 12])
+def test_a_raw_year_has_its_standard_error_in_float32(levels, float32):
+    rng = np.random.default_rng(levels)
+    numbers = np.c_[rng.integers(2005, 2025, 2000), rng.lognormal(10, 1, 2000)].astype("f4")
+    dummies = np.eye(levels)[rng.choice(levels, 2000, p=rng.dirichlet(np.full(levels, 3)))]
+    X = np.c_[numbers, np.ones(2000), dummies]
+    errors = ag.standard_errors(gaussian, np.zeros(levels + 3), (X, np.zeros(2000)))
+    expected = np.linalg.norm(np.linalg.pinv(np.c_[numbers, dummies]), axis=1)[:2]
+    np.testing.assert_allclose(errors, np.r_[expected, [np.nan] * (levels + 1)], rtol=1e-3)
+
+
 def test_pytrees_under_jit_and_vmap_with_aux_and_sparse_data():
     def fun(p, X, y):
         return gaussian(p["w"], X, y - p["b"]), "aux"

@@ -10,9 +10,11 @@ from jax.flatten_util import ravel_pytree
 from accgraal_jax._src.inputs.layout import Layout
 from accgraal_jax._src.newton import hessian
 from accgraal_jax._src.newton.inversion import invert_where_identified
+from accgraal_jax._src.precision import times
 from accgraal_jax._src.solver import arguments, run
 from accgraal_jax._src.solver.arguments import Call, Settings
 from accgraal_jax._src.termination.constants import eps
+from accgraal_jax._src.vectors import ravel
 
 MOST_UNKNOWNS = 2048
 
@@ -76,9 +78,18 @@ def _traced(fun: Callable[..., Any], x: Any, args: Any, has_aux: bool) -> Call:
 def _covariance(_: None, call: Call) -> Array:
     problem = run.pose(call)
     point, H = problem.expand(problem.x0)
-    matrix = hessian.matrix(H, problem.x0, problem.work.entrywise)
-    precision = eps(matrix.dtype) ** (1 if problem.has_hessian else 2 / 3)
-    return jnp.where(jnp.isfinite(point.value), invert_where_identified(matrix, precision), jnp.nan)
+    x, unravel = ravel_pytree(problem.x0)
+
+    def in_basis(T: Array) -> Array:
+        def product(v: Array) -> Array:
+            return times(T, ravel(H(unravel(times(v, T)))))
+
+        return hessian.matrix(product, x, problem.work.entrywise)
+
+    precision = eps(x.dtype) ** (1 if problem.has_hessian else 2 / 3)
+    return jnp.where(
+        jnp.isfinite(point.value), invert_where_identified(in_basis, x, precision), jnp.nan
+    )
 
 
 def _standard_errors(_: None, call: Call) -> Any:

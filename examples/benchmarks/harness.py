@@ -161,12 +161,14 @@ def race(
         return jnp.asarray(array, dtype if np.asarray(array).dtype.kind == "f" else None)
 
     data = jax.tree.map(narrow, (problem.x0, problem.args, problem.l1))
-    targets = {"error": TOL[dtype], "gap": GAPS[dtype]}
     entrants = {
         name: Entrant(name, solve, data, judge)
         for name, solve in solvers.lineup(problem).items()
         if wanted(name)
     }
+    targets = {"error": TOL[dtype]} | (
+        {"gap": GAPS[dtype]} if solvers.BY_GRADIENT in entrants else {}
+    )
     ours = [entrants[name].run(0, 0) for name in solvers.DEFAULTS if name in entrants]
     longest = max(0.2, 8 * ours[0].seconds)
     peers = [entrants[n] for n in entrants if n not in (*solvers.DEFAULTS, solvers.BY_GRADIENT)]
@@ -187,7 +189,7 @@ def race(
     loosened = 10 ** max(0, np.ceil(np.log10(max(closest.error, 1e-300) / targets["error"])))
     if loosened > 1:
         fields["error"] = within("error", loosened * targets["error"]) or [closest]
-    for field in ("error", "gap"):
+    for field in targets:
         quickest = min((run.seconds for run in fields[field]), default=0)
         fields[field] = [run for run in fields[field] if run.seconds < 2 * quickest + 0.005]
     timed_runs = {(run.solver, run.tol): run for runs in fields.values() for run in runs}

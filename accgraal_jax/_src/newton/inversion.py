@@ -1,11 +1,14 @@
 """Inverses of a Hessian that may be singular to rounding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import precision
+
+_FLAT = 4  # roundings of curvature, on a unit diagonal, that identify nothing
 
 
 def flat_pivot(dtype: Any) -> float:
@@ -24,20 +27,26 @@ def invert(hessian: Array, scaling: Array) -> Array:
     return precision.times(root.T, root)
 
 
-def invert_where_identified(hessian: Array, eps: float) -> Array:
-    """NaN in the rows and columns that a flat direction touches. `eps` is the entries' precision.
+def invert_where_identified(in_basis: Callable[[Array], Array], like: Array, eps: float) -> Array:
+    """NaN in the rows and columns that a flat direction touches.
 
-    Every generalised inverse agrees on the rest.
+    Every generalised inverse agrees on the rest. `in_basis(T)` is THTᵀ, from products with the
+    rows of T, whose precision is `eps`. The Hessian's own entries drown a weak direction, such as
+    a raw year's, so it is formed again in a basis that makes it nearly the identity.
     """
-    size, diagonal = len(hessian), jnp.diagonal(hessian)
+    size = len(like)
+    hessian = in_basis(jnp.eye(size, dtype=like.dtype))
+    diagonal = jnp.diagonal(hessian)
     scaling = jnp.where(diagonal > 0, lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)), 1)
-    factor, root = jnp.split(_eliminate(hessian, scaling, eps), [size], axis=1)
-    is_flat = jnp.all(factor == 0, axis=1, keepdims=True)
-    curved = jnp.where(is_flat, 0, root)
+    basis = _eliminate(hessian, scaling, eps)[:, size:]
+    again = _eliminate(in_basis(basis * scaling[None, :]), jnp.ones_like(like), eps)
+    factor, root = again[:, :size], precision.times(again[:, size:], basis)
+    is_flat = jnp.all(factor == 0, axis=1) | (_FLAT * eps * jnp.sum(root**2, axis=1) > 1)
+    curved = jnp.where(is_flat[:, None], 0, root)
     inverse = precision.times(curved.T, curved)
-    flat = jnp.where(is_flat, abs(root) / jnp.max(abs(root), axis=1, keepdims=True), 0)
-    # The inverse magnifies the Hessian's rounding into the flat directions.
-    touched = jnp.max(flat, axis=0) > eps ** (2 / 3) * jnp.linalg.norm(inverse, axis=0)
+    flat = jnp.where(is_flat[:, None], abs(root) / jnp.max(abs(root), axis=1, keepdims=True), 0)
+    # Rounding reaches the flat directions in proportion to an entry's standard error.
+    touched = jnp.max(flat, axis=0) > eps ** (2 / 3) * jnp.sqrt(jnp.diagonal(inverse))
     inverse *= scaling[:, None] * scaling[None, :]
     return jnp.where(touched[:, None] | touched[None, :], jnp.nan, inverse)
 
