@@ -166,9 +166,9 @@ def race(
         for name, solve in solvers.lineup(problem).items()
         if wanted(name)
     }
-    targets = {"error": TOL[dtype]} | (
-        {"gap": GAPS[dtype]} if solvers.BY_GRADIENT in entrants else {}
-    )
+    targets = {"error": TOL[dtype]}
+    if not (problem.lanes or problem.penalised):
+        targets["gap"] = GAPS[dtype]
     ours = [entrants[name].run(0, 0) for name in solvers.DEFAULTS if name in entrants]
     longest = max(0.2, 8 * ours[0].seconds)
     peers = [entrants[n] for n in entrants if n not in (*solvers.DEFAULTS, solvers.BY_GRADIENT)]

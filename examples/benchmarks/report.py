@@ -50,7 +50,7 @@ def geometric_mean(values: Iterable[float | None]) -> float | None:
 
 
 def _peer(row: Row, ours: str) -> Row | None:
-    return row["peers"]["gap" if ours == BY_GRADIENT else "error"]
+    return row["peers"].get("gap" if ours == BY_GRADIENT else "error")
 
 
 def outcome(row: Row, ours: str = OURS) -> str:

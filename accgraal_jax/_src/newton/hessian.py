@@ -26,7 +26,9 @@ def matrix(H: Operator, x: Vector, entries: float, is_optional: bool = False) ->
     flat, unravel = ravel_pytree(x)
     size = flat.size
     batches = min(size, math.ceil(size * entries / _MOST_ENTRIES))
-    index = jnp.arange(size) + (jnp.isnan(flat).astype(int) if is_optional else 0)
+    index = jnp.arange(size) + (
+        jnp.isnan(flat).astype(int) if is_optional else jnp.zeros_like(flat, int)
+    )
 
     def rows(numbers: Array) -> Array:
         units = (index[:, None] == numbers[None, :]).astype(flat.dtype)

@@ -72,15 +72,18 @@ TAIL_SPAN = 0.05  # the share of the way over which it is judged
 TAIL_DECAY = 0.2  # the share of its fall, in the logarithm, that a tail may make there
 NEAREST = 1e-30  # the least share of the way at which the slope is sought
 BISECTIONS = 16  # on a logarithmic scale, these place that span to 0.1%
-ALL_FLAT = 1e4  # a run has gone along a flat direction if the rest is this much less, squared
-HIDDEN = 100  # roundings of x, in the gradient, can hide a slope
 ENDLESS = 1e-11  # slope over distance, past which a run need not wait for rounding to stop it
-SCATTER = 2  # roundings, by which x stays off the flat direction
+SCATTER = 2  # roundings, by which x stays off the flat direction, or f is off far along it
 STRAIGHT = 0.75  # f is linear if it fell by this share of what its first slope said; x² gives ½
 
 
 def eps(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
+
+
+def runaway(dtype: Any) -> float:
+    """A downhill move of this length counts as unbounded, since its square would overflow."""
+    return float(jnp.finfo(dtype).max) ** 0.5
 
 
 def flat_curvature(dtype: Any, exact: bool = True) -> float:

@@ -90,12 +90,15 @@ def decide(
         return recession.is_in_a_tail(problem, point, origin, v, lasting, doubtful)
 
     in_tail, evaluations = lax.map(look_along, rays)
-    at_rest = ~fell | (converged & found.flat)
-    unbounded = recession.is_unbounded(start, point, found.flat_part, D, at_rest)
+    at_rest = converged | (found.flat & ~fell)
+    hidden = c.MOST_NOISE * c.flat_curvature(tol.dtype, problem.has_hessian)
+    faintest = jnp.where(at_rest, hidden, c.ENDLESS * found.flat.astype(tol.dtype))
+    unbounded, looks = recession.is_unbounded(problem, start, point, D, found.scaling, faintest)
+    unbounded |= found.slopes & (vectors.largest(found.end.x) > c.runaway(tol.dtype))
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
-    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + found.evaluations + samples
+    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + found.evaluations + samples + looks
     return Decision(status.astype(jnp.int32), found, patience, evaluations)
 
 

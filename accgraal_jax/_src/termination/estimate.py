@@ -37,6 +37,7 @@ class Estimate(NamedTuple):
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
     surprise: Array  # the norm of the scaled gradient's change that the Hessian does not explain
     flat_part: Vector  # of `travel`
+    scaling: Vector  # of the Newton system
     products: Array
     evaluations: Array
 
@@ -156,6 +157,7 @@ def estimate(
         steady=landing.steady,
         surprise=vectors.norm1(unexplained),
         flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),
+        scaling=here.scaling,
         products=sum(solve.products for solve in solves) + landing.products + 1,
         evaluations=weak.evaluations + 1,
     )

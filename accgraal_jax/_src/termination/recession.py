@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.control import only_if
 from accgraal_jax._src.method.penalty import Separable
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.problem import Problem
@@ -104,16 +105,34 @@ def _unless_blocked(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
     return jnp.where((l1 > 0) | jnp.isfinite(jnp.where(v > 0, upper, lower)), 0, v)
 
 
-def is_unbounded(start: Point, end: Point, flat_part: Vector, D: Vector, at_rest: Array) -> Array:
-    """Whether f fell in a straight line along a flat direction, until rounding hid the slope."""
+def is_unbounded(
+    problem: Problem, start: Point, end: Point, D: Vector, u: Vector, faintest: Array
+) -> tuple[Array, Array]:
+    """Whether F fell in a straight line to where its slope may be hidden, and goes on falling.
 
-    def terms(x0: Array, g0: Array, x: Array, v: Array, D: Array) -> tuple[Array, ...]:
-        return g0 * (x0 - x), D * (x - x0) ** 2, D * (x - x0 - v) ** 2
+    That is where slope over distance, in the scaling u, is under `faintest`. Also returns the
+    evaluations made.
+    """
+    penalty, eps, travel = problem.penalty, c.eps(end.value.dtype), vectors.sub(end.x, start.x)
 
-    promised, travel, curved = vectors.sums(terms, start.x, start.grad, end.x, flat_part, D)
-    fall, eps = start.value - end.value, c.eps(travel.dtype)
-    rounding = (c.SCATTER * eps) ** 2 * travel  # how much f is raised by that of x
-    straight = fall + rounding >= c.STRAIGHT * promised
-    straight &= fall > c.NOISE_MARGIN * eps * abs(start.value)
-    far = fall < jnp.maximum(c.HIDDEN * eps * at_rest.astype(fall.dtype), c.ENDLESS) * travel
-    return straight & far & (c.ALL_FLAT * curved < travel)
+    def h(x: Vector) -> Array | float:
+        return 0.0 if penalty is None else penalty.value(x)
+
+    def terms(g0: Array, v: Array, D: Array, u: Array) -> tuple[Array, ...]:
+        return -g0 * v, D * v * v, (v / u) ** 2
+
+    promised, curved, distance = vectors.sums(terms, start.grad, travel, D, u)
+    drop = start.value - end.value
+    straight = drop + (c.SCATTER * eps) ** 2 * curved >= c.STRAIGHT * promised
+    straight &= promised > c.NOISE_MARGIN * eps * abs(start.value)
+
+    def falls_on(_: Array) -> Array:
+        x = vectors.add_scaled(end.x, 1.0, travel)
+        x = x if penalty is None else penalty.project(x)
+        moved, now = vectors.sub(x, end.x), end.value + h(end.x)
+        rounding = c.SCATTER * eps * vectors.dot(moved, vectors.mul(D, moved))
+        fall = start.value + h(start.x) - now
+        return problem.smooth(x) + h(x) - now <= rounding - (1 - c.STRAIGHT) * abs(fall)
+
+    wanted = straight & (drop < faintest * distance)
+    return only_if(wanted, falls_on, wanted), wanted.astype(jnp.int32)

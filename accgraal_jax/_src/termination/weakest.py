@@ -91,10 +91,12 @@ def _follow(
         low, high, end = carry
         t = jnp.sqrt(low) * jnp.sqrt(high)
         seen = look_beyond(problem, here, landing, vectors.scale(t, d))
-        descent = vectors.dot(vectors.sub(landing.rhs, seen.y), seen.s)
-        falls = (descent > t * level) & jnp.isfinite(seen.point.value)
+        # By convexity the slope can only be spent. Far out, noise gives that either sign.
+        first, spent = vectors.sums(lambda r, y, s: (r * s, y * s), landing.rhs, seen.y, seen.s)
+        falls = (first - abs(spent) > t * level) & jnp.isfinite(seen.point.value)
         return vectors.where(falls, (t, high, (seen.point, seen.xi)), (low, t, end))
 
     size = vectors.largest(vectors.divide(landing.end.x, here.scaling))
-    start = c.eps(size.dtype) ** 0.5 * size, c.FAR * size, (landing.end, landing.xi)
+    far = c.FAR * c.runaway(size.dtype) / vectors.largest(vectors.mul(here.scaling, d))
+    start = c.eps(size.dtype) ** 0.5 * size, far, (landing.end, landing.xi)
     return lax.fori_loop(0 * looks, looks, look, start)[2]
