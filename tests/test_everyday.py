@@ -39,9 +39,25 @@ def test_a_slice_of_the_generator(first):
     assert sum(outcome == "right" for outcome, _ in outcomes) >= 19
 
 
-@pytest.mark.parametrize("seed", [499, 611, 2342, 300071, 330117, 330826])
+@pytest.mark.parametrize("seed", [499, 611, 2342, 300071, 330117, 330826, 340441])
 def test_separation_is_seen_though_the_run_has_gone_far_down_the_tail(seed):
     assert everyday.draw(seed).solve().status == ag.Status.NO_MINIMISER
+
+
+@pytest.mark.parametrize(
+    ("family", "n", "dtype", "seeds"),
+    [
+        (everyday._softmax, 20, np.float32, range(70)),
+        (everyday._softmax, 60, np.float64, range(30, 75)),
+        (everyday._glm, 20, np.float32, [58]),  # beside a flat direction that x barely moved along
+    ],
+)
+def test_one_separated_class_or_level(family, n, dtype, seeds):
+    for seed in seeds:
+        name, fun, shape, args = family(np.random.default_rng([seed, n]), n, separated=True)
+        args = tuple(a if isinstance(a, np.integer) else np.asarray(a, dtype) for a in args)
+        model = everyday.Model(name, fun, np.zeros(shape, dtype), args, None, None, True)
+        assert model.solve().status == ag.Status.NO_MINIMISER, seed
 
 
 def test_the_reference_can_tell_a_wrong_answer():

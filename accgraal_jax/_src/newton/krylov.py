@@ -36,6 +36,7 @@ class Task(NamedTuple):
     weights: Vector
     budget: Array  # of products
     euclidean: Array | bool = False  # or else the largest entry
+    preconditioned: Array | bool = True  # or else M only keeps the entries that `start` has
 
 
 class _Iterate(NamedTuple):
@@ -53,7 +54,7 @@ class _Iterate(NamedTuple):
 
 
 def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved:
-    start, weights, budget, euclidean = task
+    start, weights, budget, euclidean, preconditioned = task
     size = vectors.largest(start)
     weights = vectors.scale(size, weights)
 
@@ -71,7 +72,8 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         zKz, zz = vectors.sums(lambda z, Kz: (z * Kz, z * z), s.z, Kz)
         beta = ratio(zKz, s.zKz, 0.0)
         p, Kp, p_gain = add_scaled(s.z, beta, s.p), add_scaled(Kz, beta, s.Kp), 1 + beta * s.p_gain
-        MKp = M(Kp)
+        kept = jax.tree.map(lambda start, Kp: jnp.where(start == 0, 0, Kp), start, Kp)
+        MKp = vectors.where(preconditioned, M(Kp), kept)
         alpha = ratio(zKz, vectors.dot(Kp, MKp), jnp.nan)
         # What is left is purified for as long as that goes fast, and takes no long step.
         purifying = (zKz > PURE * flat_curvature * zz) & (beta < PURIFYING)
@@ -125,7 +127,7 @@ def solve_in_turn(
         new = solve(K, M, task, flat_curvature)
         return jax.tree.map(lambda all, new: all.at[number].set(new), done, new), notes
 
-    vector, _, count, _ = stages[0]([], notes)[0]
+    vector, _, count, *_ = stages[0]([], notes)[0]
     number = jnp.zeros((), vectors.real_dtype(vector))
     blank = Solved(vector, vector, vector, number, number > 0, number > 0, count)
     stacked = jax.tree.map(lambda leaf: jnp.stack([jnp.zeros_like(leaf)] * len(stages)), blank)

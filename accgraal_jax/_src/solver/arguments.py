@@ -146,8 +146,8 @@ def run_compiled(program: Callable[..., Any], options: Hashable, call: Call) -> 
     return combine(results, rest.value)
 
 
-# Each program holds about a thousand memory maps, of which Linux allows a process 65,530.
-@functools.lru_cache(maxsize=40)
+# At about 1,300 memory maps each, these take half of the 65,530 that Linux allows a process.
+@functools.lru_cache(maxsize=24)
 def jitted(program: Callable[..., Any], options: Hashable, remainder: Hashable) -> Any:
     """It takes a call's arrays, and returns the partition of the program's result."""
 

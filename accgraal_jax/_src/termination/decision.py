@@ -54,9 +54,12 @@ def decide(
 
     lasting = recession.lasting_curvature(start, point, travel, D)
     curved = jax.tree.map(lambda D, travel: jnp.where(D > 0, travel, 0), lasting, travel)
+    collapsed = vectors.largest(vectors.sub(travel, curved)) > 0
     # Rounding may be what has stopped progress, and a mean has less of it.
     tested, samples = noise.averaged(problem, point, patience.idle >= c.IDLE_AT_NOISE, patience.age)
-    found = estimate(problem, tested, H, u, preconditioner, curved, tol, patience.age, samples > 0)
+    found = estimate(
+        problem, tested, H, u, preconditioner, curved, tol, patience.age, samples > 0, collapsed
+    )
 
     progress = fell | (found.error < c.PROGRESS * patience.error)
     still = found.steady & jnp.isfinite(found.error)
@@ -78,7 +81,6 @@ def decide(
 
     uncurved = jax.tree.map(mix, travel, found.flat_part, lasting)
     # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
-    collapsed = vectors.largest(vectors.sub(travel, curved)) > 0
     doubtful = jnp.where(
         converged,
         vectors.largest(uncurved) > 0,

@@ -66,10 +66,12 @@ def estimate(
     tol: Array,
     age: Array,
     is_averaged: Array | bool = False,
+    has_collapsed: Array | bool = False,
 ) -> Estimate:
     """`u` is the Jacobi scaling, and `metric` a preconditioner that need not be any good.
 
     If the point's gradient `is_averaged`, the second step, whose gradient is not, overstates noise.
+    `has_collapsed` says that entries without curvature have been left out of `travel`.
     """
     eps, flat_curvature = c.eps(tol.dtype), c.flat_curvature(tol.dtype, problem.has_hessian)
     here = system.at(point, H, problem.penalty, u)
@@ -116,9 +118,10 @@ def estimate(
 
     def shrink_travel(done: list[Solved], landing: Landing) -> tuple[Task, Landing]:
         start, wanted = here.free(divide(travel, here.scaling)), done[0].flat
-        return Task(
-            start, vectors.scale(1 / c.MISS_ODDS, loose), jnp.where(wanted, budget, 0)
-        ), landing
+        task = Task(start, vectors.scale(1 / c.MISS_ODDS, loose), jnp.where(wanted, budget, 0))
+        # M magnifies rounding along flat directions. That matters where what is left must match
+        # the travel of collapsed entries, as in a softmax with one separated class.
+        return task._replace(preconditioned=jnp.logical_not(has_collapsed)), landing
 
     stages = shrink_random, first_step, second_step, shrink_travel
     blank = Landing.blank(point, problem.penalty)

@@ -55,7 +55,8 @@ def is_in_a_tail(
     base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(point.x, origin), v))
     vv, xx = vectors.sums(lambda v, x, D: (D * v * v, D * x * x), v, point.x, D)
     flat = c.NOISE_MARGIN * c.flat_curvature(vv.dtype, problem.has_hessian)
-    rounding = flat * (vv + jnp.sqrt(vv) * jnp.sqrt(xx))
+    vx = jnp.sqrt(vv) * jnp.sqrt(xx)
+    rounding, excused = flat * (vv + vx), flat * vv + c.SCATTER * eps * vx
     wanted &= vectors.largest(v) > 0
 
     def descent(t: Array) -> Array:
@@ -85,7 +86,7 @@ def is_in_a_tail(
 
     def going(carry: tuple[Array, ...]) -> Array:
         count, (ahead, behind, far, _) = carry[:2]
-        never_rises = (ahead >= -flat * vv) & ~((far < 0) & (vv == 0))
+        never_rises = (ahead >= -excused) & ~((far < 0) & (vv == 0))
         fades = (ahead <= level(behind)) & (behind > c.ONE_SIDED * rounding)
         return wanted & (count <= last) & never_rises & ((count < 2) | fades)
 
