@@ -54,7 +54,8 @@ def decide(
 
     lasting = recession.lasting_curvature(start, point, travel, D)
     curved = jax.tree.map(lambda D, travel: jnp.where(D > 0, travel, 0), lasting, travel)
-    collapsed = vectors.largest(vectors.sub(travel, curved)) > 0
+    faded = vectors.sub(travel, curved)
+    collapsed = vectors.largest(faded) > 0
     # Rounding may be what has stopped progress, and a mean has less of it.
     tested, samples = noise.averaged(problem, point, patience.idle >= c.IDLE_AT_NOISE, patience.age)
     found = estimate(
@@ -86,7 +87,8 @@ def decide(
         vectors.largest(uncurved) > 0,
         jnp.where(collapsed, ~fell | ~found.steady, stalled & ~found.slopes),
     )
-    rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, uncurved)
+    # A tail may lie along the whole way, along its flat part, or along collapsed entries alone.
+    rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, uncurved, faded)
 
     def look_along(v: Vector) -> tuple[Array, Array]:
         return recession.is_in_a_tail(problem, point, origin, v, lasting, doubtful)
