@@ -60,6 +60,33 @@ def test_one_separated_class_or_level(family, n, dtype, seeds):
         assert model.solve().status == ag.Status.NO_MINIMISER, seed
 
 
+def test_a_separated_count_beside_flat_directions(float32):
+    for seed in [9, 122, 726, 832, 942, 1446]:
+        rng = np.random.default_rng(seed)
+        X, y = rng.normal(size=(3, 5)), 1.0 * rng.poisson(8, 3)
+        X[:, -1], y[0] = [1, 0, 0], 0
+        args = X, y, np.int32(list(everyday.LOSSES).index("poisson")), 0.0
+        assert ag.minimize(everyday.glm, np.zeros(5), args).status == ag.Status.NO_MINIMISER
+
+
+def test_rounding_in_an_entry_of_faint_curvature_counts_as_error(float32):
+    fun = lambda w, X, y, ridge: logistic(w, X, y) + ridge * w @ w
+    for seed in [2, 3, 8, 11, 13, 14]:
+        rng = np.random.default_rng(seed)
+        X = np.c_[np.ones(200), rng.normal(size=(200, 2)), np.arange(200) < 12]
+        y = 1.0 * ((X[:, 1] + rng.logistic(size=200) > 0) | (X[:, 3] == 1))
+        assert ag.minimize(fun, np.zeros(4), (X, y, 1e-6)).success
+        assert ag.minimize(fun, np.zeros(4), (X, y, 1e-9)).status == ag.Status.STALLED
+
+
+def test_transport_to_a_point_that_is_barely_coupled_is_solved_or_its_error_is_admitted():
+    model = everyday.draw(350456)
+    sol = model.solve()
+    error = reference.judge(model, sol)[1]
+    assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
+    assert error < (3e-3 if sol.success else min(0.02, 10 * sol.error))
+
+
 def test_the_reference_can_tell_a_wrong_answer():
     models = (everyday.draw(seed, (20,)) for seed in range(1, 999, 2))
     model = next(m for m in models if "squares, plain" in m.description and m.l1 is None)

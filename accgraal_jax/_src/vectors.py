@@ -48,7 +48,7 @@ def ravel(x: Vector) -> Array:
     return ravel_pytree(x)[0]
 
 
-def where(condition: Array, if_true: T, if_false: T) -> T:
+def where(condition: Array | bool, if_true: T, if_false: T) -> T:
     """Select between two pytrees with one scalar condition."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 

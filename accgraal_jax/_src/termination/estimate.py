@@ -21,7 +21,7 @@ from accgraal_jax._src.newton.krylov import Solved, Task
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination import weakest
+from accgraal_jax._src.termination import noise, weakest
 from accgraal_jax._src.termination.landing import Landing, land
 from accgraal_jax._src.vectors import Vector, divide, largest, mul, ratio
 
@@ -145,6 +145,9 @@ def estimate(
     error = jnp.where(is_averaged, jnp.maximum(error / c.QUIETER, c.HESSIAN_DRIFT * taken), error)
     step = jnp.maximum(taken, length(second, landing.offset, loose))
     step = jnp.maximum(step, largest(mul(loose, weak.step)))
+    near = jnp.minimum(error, step) <= tol
+    hidden, looks = noise.in_faint_entries(problem, here, landing.end, loose, tol, near)
+    error, step = jnp.maximum(error, hidden), jnp.maximum(step, hidden)
     finished = probe.finished & first.finished & second.finished
     known = finished & ~weak.slopes & jnp.isfinite(landing.end.value + error)
     unexplained = vectors.sub(vectors.sub(here.rhs, first.image), landing.rhs)
@@ -161,6 +164,6 @@ def estimate(
         surprise=vectors.norm1(unexplained),
         flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),
         scaling=here.scaling,
-        products=sum(solve.products for solve in solves) + landing.products + 1,
-        evaluations=weak.evaluations + 1,
+        products=sum(solve.products for solve in solves) + landing.products + looks + 1,
+        evaluations=weak.evaluations + looks + 1,
     )

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.method.penalty import Coupled
+from accgraal_jax._src.control import follow, only_if
+from accgraal_jax._src.method.penalty import Coupled, Separable
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.newton.system import NewtonSystem
 from accgraal_jax._src.problem import Problem
@@ -36,14 +37,52 @@ def along(
     return lax.fori_loop(0 * samples, samples, sample, jnp.zeros_like(landing.end.value))
 
 
+def in_faint_entries(
+    problem: Problem, here: NewtonSystem, end: Point, weights: Vector, tol: Array, wanted: Array
+) -> tuple[Array, Array]:
+    """The error that rounding may hide in entries of faint curvature, and the evaluations made.
+
+    The Jacobi scaling makes such an entry look as good as any. But if its gradient is a difference
+    of large terms, that is noisy or moves in steps, and may be zero much further off than `tol`.
+    """
+    penalty, x, u = problem.penalty, end.x, here.scaling
+    none = jnp.zeros_like(tol), jnp.int32(0)
+    if isinstance(penalty, Coupled):  # its domain need not hold both sides of x
+        return none
+    span = vectors.largest(vectors.divide(x, u))
+    least = jnp.sqrt(tol / (c.NOISE_MARGIN * c.eps(tol.dtype)))
+    most = c.MOST_NOISE * c.eps(tol.dtype) * (span**2 + abs(end.value))
+
+    def move(u: Array, w: Array) -> Array:
+        return jnp.where(w * span > least, c.STRETCH * tol * u / w, 0)
+
+    def measure(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        v = _within(penalty, x, here.free(jax.tree.map(move, u, weights)))
+
+        def sample(t: Array) -> tuple[Vector, Vector]:
+            point, H = problem.expand(vectors.add_scaled(x, t, v))
+            return point.grad, H(v)
+
+        def departure(g: Array, Hv: Array, v: Array, u: Array, w: Array) -> Array:
+            # Even across a kink, the gradient's rise should lie between what the two ends say.
+            rise, ends = g[1:] - g[:-1], (Hv[1:], Hv[:-1])
+            off = abs(rise - jnp.clip(rise, jnp.minimum(*ends), jnp.maximum(*ends))).max(axis=0)
+            return jnp.where((v > 0) & (off * u < most * w), off * u * w, 0)
+
+        seen = lax.map(sample, jnp.arange(-1, 2).astype(tol.dtype))
+        off = vectors.largest(jax.tree.map(departure, *seen, v, u, weights))
+        return c.DEPARTURE * off, jnp.int32(3)
+
+    wanted &= vectors.largest(weights) * span > least
+    return only_if(wanted, measure, follow(none, (x, wanted)))
+
+
 def averaged(problem: Problem, point: Point, wanted: Array, seed: Array) -> tuple[Point, Array]:
     """The point with the mean of gradients from either side of it, and their number."""
     x, penalty = point.x, problem.penalty
     if isinstance(penalty, Coupled):  # its domain need not hold both points of a pair
         return point, jnp.int32(0)
-    size = vectors.scale(c.NUDGE * c.eps(point.value.dtype) ** 0.5, x)
-    if penalty is not None:
-        size = jax.tree.map(_within, size, x, penalty.lower, penalty.upper)
+    size = _within(penalty, x, vectors.scale(c.NUDGE * c.eps(point.value.dtype) ** 0.5, x))
 
     def sample(count: Array, total: Vector) -> Vector:
         shift = vectors.mul(vectors.random_signs(x, c.AVERAGED * seed + count // 2), size)
@@ -59,5 +98,10 @@ def averaged(problem: Problem, point: Point, wanted: Array, seed: Array) -> tupl
     return point.replace(grad=grad), samples
 
 
-def _within(size: Array, x: Array, lower: Array, upper: Array) -> Array:
-    return jnp.where(2 * abs(size) <= jnp.minimum(x - lower, upper - x), size, 0)
+def _within(penalty: Separable | None, x: Vector, shift: Vector) -> Vector:
+    """The shift, but for entries that have no room for it on both sides."""
+
+    def one(shift: Array, x: Array, lower: Array, upper: Array) -> Array:
+        return jnp.where(2 * abs(shift) <= jnp.minimum(x - lower, upper - x), shift, 0)
+
+    return shift if penalty is None else jax.tree.map(one, shift, x, penalty.lower, penalty.upper)
