@@ -87,6 +87,22 @@ def test_transport_to_a_point_that_is_barely_coupled_is_solved_or_its_error_is_a
     assert error < (3e-3 if sol.success else min(0.02, 10 * sol.error))
 
 
+def test_a_flat_direction_through_an_entry_that_only_rounding_holds_at_zero(rng, both_dtypes):
+    X = rng.normal(size=(100, 4))
+    y = X @ [2, 1, 0, 0] + rng.normal(size=100)
+    lasso = lambda X, x0: ag.minimize(least_squares, x0, (X, y), prox=ag.prox.l1(0.3))
+    single = lasso(X, np.zeros(4))
+    doubled = lasso(np.c_[X, X[:, 0]], np.r_[single.x, 0])
+    assert single.success and single.unique and doubled.success and not doubled.unique
+    exact = ag.minimize(least_squares, np.ones(4), (X, X @ [2, 1, 0, 0]), bounds=(0, None))
+    assert exact.success and exact.unique
+
+
+def test_an_elastic_net_softmax_whose_ridge_is_lost_in_rounding():
+    model = everyday.draw(360316)
+    assert reference.judge(model, model.solve())[0] in ("right", "unresolvable")
+
+
 def test_the_reference_can_tell_a_wrong_answer():
     models = (everyday.draw(seed, (20,)) for seed in range(1, 999, 2))
     model = next(m for m in models if "squares, plain" in m.description and m.l1 is None)
