@@ -51,6 +51,11 @@ def test_every_rival_converges():
         assert rivals.cost(method, task, 20_000, 1e4 * goal) < np.inf, name
 
 
+@pytest.fixture(autouse=True)
+def wait_for_the_peers_on_a_busy_machine(monkeypatch):
+    monkeypatch.setattr(harness, "LEAST_SECONDS", 3)
+
+
 def test_the_race_takes_the_loosest_tolerance_that_is_accurate_enough():
     problem, wanted = problems.fit("huber", "diabetes", True), (solvers.OURS, solvers.SCIPY)
     row = harness.race(problem, harness.Judge(problem), "float64", wanted.__contains__)

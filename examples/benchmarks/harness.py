@@ -17,6 +17,7 @@ from examples.benchmarks.timing import count_kernels, interleaved, timed
 GAPS = {"float64": 1e-8, "float32": 1e-4}
 LADDER = 10 ** np.arange(2, -16.1, -0.5)
 MOST_STEPS = 50_000
+LEAST_SECONDS = 0.2  # before a peer is cut off
 
 
 @dataclass
@@ -170,7 +171,7 @@ def race(
     if not (problem.lanes or problem.penalised):
         targets["gap"] = GAPS[dtype]
     ours = [entrants[name].run(0, 0) for name in solvers.DEFAULTS if name in entrants]
-    longest = max(0.2, 8 * ours[0].seconds)
+    longest = max(LEAST_SECONDS, 8 * ours[0].seconds)
     peers = [entrants[n] for n in entrants if n not in (*solvers.DEFAULTS, solvers.BY_GRADIENT)]
 
     def within(measure: str, target: float) -> list[Run]:

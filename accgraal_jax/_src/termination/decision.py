@@ -13,7 +13,7 @@ from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.states import Patience
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination import noise, recession
+from accgraal_jax._src.termination import degeneracy, noise, recession
 from accgraal_jax._src.termination.estimate import Estimate, estimate
 from accgraal_jax._src.termination.status import RUNNING, Status
 from accgraal_jax._src.vectors import Vector
@@ -75,6 +75,7 @@ def decide(
     # that keeps changing while x gets nowhere is itself noise, as at the bottom of x⁴.
     short = (found.step <= tol) & (found.steady | stalled)
     converged |= ~progress & (short | _is_zero(point, found, start.x, D))
+    found = degeneracy.free_barely_held(problem, H, found, converged, patience.age)
 
     def mix(travel: Array, flat_part: Array, D: Array) -> Array:
         pure = jnp.where(abs(flat_part) > eps**0.5 * abs(travel), flat_part, 0)

@@ -5,39 +5,37 @@ import jax.numpy as jnp
 from jax import Array
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.method.penalty import Penalty, Separable
-from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.method.penalty import Separable
 from accgraal_jax._src.newton import krylov
 from accgraal_jax._src.newton.linearisation import Operator
-from accgraal_jax._src.newton.system import NewtonSystem
+from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
+from accgraal_jax._src.termination.estimate import Estimate
 from accgraal_jax._src.vectors import Vector, largest, mul
 
 
-def is_isolated(
-    penalty: Penalty | None,
-    here: NewtonSystem,
-    H: Operator,
-    end: Point,
-    probe: krylov.Task,
-    flat_curvature: float,
-) -> tuple[Array, Array]:
-    """The second-order sufficient condition, and the products made.
+def free_barely_held(
+    problem: Problem, H: Operator, found: Estimate, converged: Array, age: Array
+) -> Estimate:
+    """Withdraw `unique` if the second-order sufficient condition fails.
 
     Without strict complementarity, curvature among the free entries is not enough: the probe is
     repeated with those whose multiplier is lost in rounding, such as a lasso's duplicated column.
     """
-    if not isinstance(penalty, Separable):
-        return jnp.bool(True), jnp.int32(0)
-    u, eps = here.scaling, c.eps(end.value.dtype)
-    rounding = c.NOISE_MARGIN * eps * largest(vectors.divide(end.x, u))
-    slack = mul(u, penalty.multipliers(end.x, end.grad))
+    if not isinstance(problem.penalty, Separable):
+        return found
+    u, end, dtype = found.scaling, found.end, found.error.dtype
+    rounding = c.NOISE_MARGIN * c.eps(dtype) * largest(vectors.divide(end.x, u))
+    slack = mul(u, problem.penalty.multipliers(end.x, end.grad))
     movable = jax.tree.map(lambda s: (s <= rounding).astype(s.dtype), slack)
-    degenerate = largest(vectors.sub(movable, here.free(movable))) > 0
+    wanted = converged & found.unique & (largest(mul(movable, found.held)) > 0)
 
     def K(z: Vector) -> Vector:
         return mul(movable, mul(u, H(mul(u, z))))
 
-    task = probe._replace(start=mul(movable, probe.start), budget=degenerate * probe.budget)
-    solved = krylov.solve(K, lambda r: r, task, flat_curvature)
-    return ~degenerate | ~solved.flat & (eps * solved.gain <= c.NEARLY_FLAT), solved.products
+    start = mul(movable, vectors.random_signs(u, 16 * age))
+    budget = jnp.where(wanted, c.BUDGET[0] + c.BUDGET[1] * age, 0)
+    task = krylov.Task(start, vectors.scale(1 / c.MISS_ODDS, movable), budget, True)
+    probe = krylov.solve(K, lambda r: r, task, c.flat_curvature(dtype, problem.has_hessian))
+    curved = ~probe.flat & (c.eps(dtype) * probe.gain <= c.NEARLY_FLAT)
+    return found._replace(unique=found.unique & curved, products=found.products + probe.products)

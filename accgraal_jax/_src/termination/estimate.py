@@ -21,7 +21,7 @@ from accgraal_jax._src.newton.krylov import Solved, Task
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination import degeneracy, noise, weakest
+from accgraal_jax._src.termination import noise, weakest
 from accgraal_jax._src.termination.landing import Landing, land
 from accgraal_jax._src.vectors import Vector, divide, largest, mul, ratio
 
@@ -38,6 +38,7 @@ class Estimate(NamedTuple):
     surprise: Array  # the norm of the scaled gradient's change that the Hessian does not explain
     flat_part: Vector  # of `travel`
     scaling: Vector  # of the Newton system
+    held: Vector | None
     products: Array
     evaluations: Array
 
@@ -79,8 +80,6 @@ def estimate(
     loose = divide(here.scaling, error_scale(point.x, problem.x0, u, tol))
     budget, chord = c.BUDGET[0] + c.BUDGET[1] * age, M(here.rhs)
     enough = jnp.maximum(c.SOLVE_SHARE * tol, eps)
-    even = jax.tree.map(lambda w: 0 * w + 1 / c.MISS_ODDS, loose)
-    random = Task(vectors.random_signs(u, 16 * age), even, budget, True)
 
     def gain(probe: Solved) -> Array:
         """How much longer than M makes it a step can be. Where all is flat, that is unknown."""
@@ -100,7 +99,8 @@ def estimate(
         return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights(probe)), budget)
 
     def shrink_random(_: list[Solved], landing: Landing) -> tuple[Task, Landing]:
-        return random._replace(start=here.free(random.start)), landing
+        even = jax.tree.map(lambda w: 0 * w + 1 / c.MISS_ODDS, loose)
+        return Task(here.free(vectors.random_signs(u, 16 * age)), even, budget, True), landing
 
     def first_step(done: list[Solved], landing: Landing) -> tuple[Task, Landing]:
         probe = done[0]
@@ -149,10 +149,6 @@ def estimate(
     near = jnp.minimum(error, step) <= tol
     hidden, looks = noise.in_faint_entries(problem, here, landing.end, loose, tol, near)
     error, step = jnp.maximum(error, hidden), jnp.maximum(step, hidden)
-    again = random._replace(budget=jnp.where(near & weak.unique, budget, 0))
-    isolated, turns = degeneracy.is_isolated(
-        problem.penalty, here, H, landing.end, again, flat_curvature
-    )
     finished = probe.finished & first.finished & second.finished
     known = finished & ~weak.slopes & jnp.isfinite(landing.end.value + error)
     unexplained = vectors.sub(vectors.sub(here.rhs, first.image), landing.rhs)
@@ -163,12 +159,13 @@ def estimate(
         error=jnp.where(known, error, jnp.inf),
         step=jnp.where(known, step, jnp.inf),
         flat=probe.flat,
-        unique=weak.unique & isolated,
+        unique=weak.unique,
         slopes=weak.slopes,
         steady=landing.steady,
         surprise=vectors.norm1(unexplained),
         flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),
         scaling=here.scaling,
-        products=sum(solve.products for solve in solves) + landing.products + looks + turns + 1,
+        held=here.held,
+        products=sum(solve.products for solve in solves) + landing.products + looks + 1,
         evaluations=weak.evaluations + looks + 1,
     )

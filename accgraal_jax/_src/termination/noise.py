@@ -74,6 +74,7 @@ def in_faint_entries(
         return c.DEPARTURE * off, jnp.int32(3)
 
     wanted &= vectors.largest(weights) * span > least
+    wanted &= span > tol * vectors.largest(vectors.divide(problem.x0, u))  # at zero, all is noise
     return only_if(wanted, measure, follow(none, (x, wanted)))
 
 
