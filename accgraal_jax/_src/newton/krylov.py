@@ -4,6 +4,7 @@ Unlike conjugate gradients it stays bounded when the right side has a part that 
 and that part is what it leaves over.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -120,9 +121,13 @@ def solve_in_turn(
     def split(stacked: Solved) -> list[Solved]:
         return [jax.tree.map(operator.itemgetter(i), stacked) for i in range(len(stages))]
 
+    def prepare(stage: Stage, done: Solved, notes: Any) -> tuple[Task, Any]:
+        task, notes = stage(split(done), notes)
+        return task._replace(preconditioned=follow(task.preconditioned, done.gain)), notes
+
     def turn(number: Array, carry: tuple[Solved, Any]) -> tuple[Solved, Any]:
         done, notes = carry
-        branches = [lambda done, notes, stage=stage: stage(split(done), notes) for stage in stages]
+        branches = [functools.partial(prepare, stage) for stage in stages]
         task, notes = lax.switch(number, branches, done, notes)
         new = solve(K, M, task, flat_curvature)
         return jax.tree.map(lambda all, new: all.at[number].set(new), done, new), notes

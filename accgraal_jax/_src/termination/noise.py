@@ -46,9 +46,9 @@ def in_faint_entries(
     of large terms, that is noisy or moves in steps, and may be zero much further off than `tol`.
     """
     penalty, x, u = problem.penalty, end.x, here.scaling
-    none = jnp.zeros_like(tol), jnp.int32(0)
+    none = jnp.zeros_like(end.value)
     if isinstance(penalty, Coupled):  # its domain need not hold both sides of x
-        return none
+        return none, jnp.int32(0)
     span = vectors.largest(vectors.divide(x, u))
     least = jnp.sqrt(tol / (c.NOISE_MARGIN * c.eps(tol.dtype)))
     most = c.MOST_NOISE * c.eps(tol.dtype) * (span**2 + abs(end.value))
@@ -56,7 +56,7 @@ def in_faint_entries(
     def move(u: Array, w: Array) -> Array:
         return jnp.where(w * span > least, c.STRETCH * tol * u / w, 0)
 
-    def measure(_: tuple[Array, Array]) -> tuple[Array, Array]:
+    def measure(_: Array) -> Array:
         v = _within(penalty, x, here.free(jax.tree.map(move, u, weights)))
 
         def sample(t: Array) -> tuple[Vector, Vector]:
@@ -70,12 +70,11 @@ def in_faint_entries(
             return jnp.where((v > 0) & (off * u < most * w), off * u * w, 0)
 
         seen = lax.map(sample, jnp.arange(-1, 2).astype(tol.dtype))
-        off = vectors.largest(jax.tree.map(departure, *seen, v, u, weights))
-        return c.DEPARTURE * off, jnp.int32(3)
+        return c.DEPARTURE * vectors.largest(jax.tree.map(departure, *seen, v, u, weights))
 
     wanted &= vectors.largest(weights) * span > least
     wanted &= span > tol * vectors.largest(vectors.divide(problem.x0, u))  # at zero, all is noise
-    return only_if(wanted, measure, follow(none, (x, wanted)))
+    return only_if(wanted, measure, follow(none, (x, wanted))), jnp.where(wanted, jnp.int32(3), 0)
 
 
 def averaged(problem: Problem, point: Point, wanted: Array, seed: Array) -> tuple[Point, Array]:
