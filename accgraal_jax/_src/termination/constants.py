@@ -6,6 +6,7 @@ Sizes are in Jacobi-scaled variables, where the Hessian's diagonal is about 1.
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 # What tol means
 
@@ -81,6 +82,10 @@ STRAIGHT = 0.75  # f is linear if it fell by this share of what its first slope 
 
 def eps(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps)
+
+
+def budget(steps: Array) -> Array:
+    return BUDGET[0] + BUDGET[1] * steps
 
 
 def runaway(dtype: Any) -> float:

@@ -11,6 +11,7 @@ from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.termination.estimate import Estimate
+from accgraal_jax._src.termination.landing import scaled_multipliers
 from accgraal_jax._src.vectors import Vector, largest, mul
 
 
@@ -24,9 +25,8 @@ def free_barely_held(
     """
     if not isinstance(problem.penalty, Separable):
         return found
-    u, end, dtype = found.scaling, found.end, found.error.dtype
-    rounding = c.NOISE_MARGIN * c.eps(dtype) * largest(vectors.divide(end.x, u))
-    slack = mul(u, problem.penalty.multipliers(end.x, end.grad))
+    u, dtype = found.scaling, found.error.dtype
+    slack, rounding = scaled_multipliers(problem.penalty, found.end, u)
     movable = jax.tree.map(lambda s: (s <= rounding).astype(s.dtype), slack)
     wanted = converged & found.unique & (largest(mul(movable, found.held)) > 0)
 
@@ -34,7 +34,7 @@ def free_barely_held(
         return mul(movable, mul(u, H(mul(u, z))))
 
     start = mul(movable, vectors.random_signs(u, 16 * age))
-    budget = jnp.where(wanted, c.BUDGET[0] + c.BUDGET[1] * age, 0)
+    budget = jnp.where(wanted, c.budget(age), 0)
     task = krylov.Task(start, vectors.scale(1 / c.MISS_ODDS, movable), budget, True)
     probe = krylov.solve(K, lambda r: r, task, c.flat_curvature(dtype, problem.has_hessian))
     curved = ~probe.flat & (c.eps(dtype) * probe.gain <= c.NEARLY_FLAT)

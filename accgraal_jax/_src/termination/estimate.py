@@ -78,7 +78,7 @@ def estimate(
     here = system.at(point, H, problem.penalty, u)
     M = here.preconditioner(metric)
     loose = divide(here.scaling, error_scale(point.x, problem.x0, u, tol))
-    budget, chord = c.BUDGET[0] + c.BUDGET[1] * age, M(here.rhs)
+    budget, chord = c.budget(age), M(here.rhs)
     enough = jnp.maximum(c.SOLVE_SHARE * tol, eps)
 
     def gain(probe: Solved) -> Array:

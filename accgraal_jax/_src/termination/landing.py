@@ -87,10 +87,15 @@ def _shrinks(change: Operator, trial: Vector) -> tuple[Array, Array]:
     return lax.while_loop(going, turn, start)[1:]
 
 
+def scaled_multipliers(penalty: Separable, end: Point, u: Vector) -> tuple[Vector, Array]:
+    """How firmly each entry is held, and how much of that may be rounding."""
+    rounding = c.NOISE_MARGIN * c.eps(end.value.dtype) * largest(vectors.divide(end.x, u))
+    return vectors.mul(u, penalty.multipliers(end.x, end.grad)), rounding
+
+
 def _stays_held(held: Vector, penalty: Separable, end: Point, residual: Vector, u: Vector) -> Array:
     """Whether what is left to do in the free entries is too little to release a held one."""
-    rounding = c.NOISE_MARGIN * c.eps(end.value.dtype) * largest(vectors.divide(end.x, u))
+    slack, rounding = scaled_multipliers(penalty, end, u)
     least = largest(residual) - rounding
-    slack = vectors.mul(u, penalty.multipliers(end.x, end.grad))
     released = jax.tree.map(lambda h, s: (h & (s < least)).astype(s.dtype), held, slack)
     return largest(released) == 0
