@@ -9,6 +9,7 @@ import scipy.optimize
 import accgraal_jax as ag
 from accgraal_jax._src.newton import hessian, krylov, linearisation
 from accgraal_jax._src.newton.inversion import invert
+from accgraal_jax._src.termination import constants
 from examples.benchmarks import objectives
 from tests.common import regression
 
@@ -29,7 +30,7 @@ def test_conjugate_residuals_give_the_shortest_solution_and_leave_what_is_flat(r
     @jax.jit
     def solve(K, b):
         task = krylov.Task(b, jnp.full(20, 1e10), jnp.int32(200))
-        return krylov.solve(lambda z: K @ z, lambda r: r, task, 1e-15)
+        return krylov.solve(lambda z: K @ z, lambda r: r, task, constants.flat_curvature(b.dtype))
 
     rng = np.random.default_rng(rank)
     for _ in range(10):
@@ -80,6 +81,7 @@ def test_a_quadratic_is_known_by_its_trace(fun, expected):
 
 def test_a_hessian_formed_in_batches_is_the_hessian(monkeypatch):
     monkeypatch.setattr(hessian, "_MOST_ENTRIES", 500)
+    monkeypatch.setattr(hessian, "_MOST_ACCELERATOR_ENTRIES", 500)
     X, y = regression(53, 7)
     sol = ag.minimize(objectives.least_squares, np.zeros(7), (X, y), max_steps=1)
     np.testing.assert_allclose(sol.state.method.metric.matrix, np.linalg.inv(X.T @ X / 53))
@@ -90,6 +92,19 @@ def test_a_small_quadratic_takes_a_few_steps():
     sol = ag.minimize(objectives.least_squares, np.ones(7), (X, y))
     assert sol.success and sol.num_hvps < 21 and sol.num_evals <= 7
     np.testing.assert_allclose(sol.x, np.linalg.lstsq(X, y)[0])
+
+
+def test_an_accelerator_forms_a_large_hessian_sooner(monkeypatch):
+    X, y = regression(2000, 300)
+    X = X @ np.triu(np.ones((300, 300)))
+    found = {}
+    for platform in ("cpu", "gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda platform=platform: platform)
+        found[platform] = ag.minimize(objectives.logistic, np.zeros(300), (X, np.sign(y), 0.1))
+        jax.clear_caches()
+    assert all(sol.success for sol in found.values())
+    assert found["gpu"].num_evals < found["cpu"].num_evals
+    np.testing.assert_allclose(found["gpu"].x, found["cpu"].x, atol=1e-6)
 
 
 def test_a_costly_hessian_is_not_formed_for_an_easy_problem():

@@ -15,6 +15,7 @@ from accgraal_jax._src.vectors import Vector
 
 PROBES = 8
 _MOST_ENTRIES = 2**21  # of the objective's intermediate values, over the columns formed together
+_MOST_ACCELERATOR_ENTRIES = 2**26
 
 
 def matrix(H: Operator, x: Vector, entries: float, is_optional: bool = False) -> Array:
@@ -25,7 +26,8 @@ def matrix(H: Operator, x: Vector, entries: float, is_optional: bool = False) ->
     """
     flat, unravel = ravel_pytree(x)
     size = flat.size
-    batches = min(size, math.ceil(size * entries / _MOST_ENTRIES))
+    most = _MOST_ENTRIES if jax.default_backend() == "cpu" else _MOST_ACCELERATOR_ENTRIES
+    batches = min(size, math.ceil(size * entries / most))
     index = jnp.arange(size) + (
         jnp.isnan(flat).astype(int) if is_optional else jnp.zeros_like(flat, int)
     )

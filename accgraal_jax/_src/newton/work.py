@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
+_ACCELERATOR_SPEED = 1000  # its arithmetic in a kernel's fixed time, over a CPU's, on an H100
 
 
 class Work(NamedTuple):
@@ -41,8 +42,9 @@ class Work(NamedTuple):
     def hessian_cost(self, size: int, is_dense: bool, lanes: int) -> float:
         """The steps that take as long as forming and factorising the Hessian."""
         # In nanoseconds, fitted on two CPU cores. Products gain fourfold from being done together.
+        load = lanes if jax.default_backend() == "cpu" else lanes / _ACCELERATOR_SPEED
         evaluation = self.entrywise + 0.17 * self.products
-        step = evaluation + 4000 / lanes + (100 + 0.6 * size**2 if is_dense else 40 * size)
-        pivot = 700 / lanes + 0.3 * size**2 if is_dense else 0.01 * size**2
+        step = evaluation + 4000 / load + (100 + 0.6 * size**2 if is_dense else 40 * size)
+        pivot = 700 / load + 0.3 * size**2 if is_dense else 0.01 * size**2
         column = 0.4 * self.entrywise + 0.04 * self.products + pivot
-        return (15_000 / lanes + evaluation + size * column) / step
+        return (15_000 / load + evaluation + size * column) / step
