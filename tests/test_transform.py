@@ -136,6 +136,7 @@ def test_rosenbrock():
     np.testing.assert_allclose(ag.best_params(state), 1, atol=1e-5)
 
 
+@jax.default_matmul_precision("highest")
 def test_a_small_network_trains_and_minibatch_noise_does_no_harm(float32):
     rng = np.random.default_rng(0)
     X = jnp.asarray(rng.normal(size=(512, 3)))
