@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+lazy from flax import serialization
 
 from accgraal_jax._src.records import SAVED_CLASSES
 from accgraal_jax._src.solver.solution import History, Solution
@@ -31,7 +32,7 @@ class _Format1:
         return [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in names], names
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> "_Format1":
+    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> _Format1:
         return cls(**dict(zip(names, values)))
 
 
@@ -123,7 +124,6 @@ def rebuild(name: str, fields: dict[str, Any]) -> Any:
 
 def from_flax(target: Any, fields: dict[str, Any]) -> Any:
     """What Flax calls."""
-    from flax import serialization
 
     def restore(target: Any, fields: Any) -> Any:
         if not isinstance(target, _Format1):

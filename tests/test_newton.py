@@ -63,13 +63,7 @@ def test_one_product_follows_a_small_change_of_the_diagonal_and_refuses_a_large_
 @pytest.mark.parametrize(
     ("fun", "expected"),
     [
-        pytest.param(
-            lambda x: jnp.mean((jnp.cumsum(x) - 1) ** 2),
-            True,
-            marks=pytest.mark.xfail(
-                jax.__version_info__ < (0, 10, 2), reason="JAX keeps x⁰ in the derivative of 2x¹"
-            ),
-        ),
+        (lambda x: jnp.mean((jnp.cumsum(x) - 1) ** 2), True),
         (lambda x: x @ x + jnp.sum(jnp.square(jnp.diff(x))), True),
         (lambda x: jnp.sum(jnp.maximum(x, 0) ** 2), False),
         (lambda x: x @ x + x[0] ** 4, False),

@@ -203,8 +203,6 @@ def test_sharded_data_is_not_gathered():
     [("shard_map", None), ("shard_map", (0, 99)), ("vmap", None), ("sweep", None)],
 )
 def test_a_sharded_batch(way, bounds):
-    if way == "vmap" and jax.__version_info__ < (0, 10, 2):
-        pytest.skip("There JAX cannot map even jnp.where(c, 1, 0) over an explicit mesh axis.")
     solve = jax.vmap(lambda centre: ag.minimize(bowl, np.zeros(4), (centre,), bounds=bounds).x)
     if way == "shard_map":
         solve = jax.shard_map(solve, in_specs=P("d"), out_specs=P("d"))

@@ -3,13 +3,11 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-T = TypeVar("T")
 
 
 def known(*values: object) -> bool:
@@ -17,7 +15,7 @@ def known(*values: object) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
-def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
+def only_if[T](condition: Array, change: Callable[[T], T], value: T) -> T:
     """`lax.cond` that, under `vmap`, costs nothing when no lane takes the branch."""
 
     def once(carry: tuple[Array, T]) -> tuple[Array, T]:
@@ -28,7 +26,7 @@ def only_if(condition: Array, change: Callable[[T], T], value: T) -> T:
     return lax.while_loop(lambda carry: carry[0], once, (condition, value))[1]
 
 
-def follow(tree: T, inputs: Any) -> T:
+def follow[T](tree: T, inputs: Any) -> T:
     """The same tree, with every leaf formally dependent on every input.
 
     Under `shard_map`, or `vmap` over a sharded batch, a loop's carry must vary from the start as
@@ -39,7 +37,7 @@ def follow(tree: T, inputs: Any) -> T:
     return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), tree)
 
 
-def after(earlier: T, tree: T) -> T:
+def after[T](earlier: T, tree: T) -> T:
     """The same finite tree, made only once `earlier` has been.
 
     XLA orders kernels by their inputs alone. It copies a buffer that one overwrites and another
@@ -48,7 +46,7 @@ def after(earlier: T, tree: T) -> T:
     return jax.tree.map(lambda e, v: jnp.where(jnp.isnan(e), jnp.nan_to_num(v), v), earlier, tree)
 
 
-def detach(tree: T, where: Array | None = None) -> T:
+def detach[T](tree: T, where: Array | None = None) -> T:
     """The tree without its derivative, everywhere or only if a condition holds."""
 
     def cut(leaf: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+lazy from scipy.optimize import OptimizeResult, OptimizeWarning
 
 from accgraal_jax._src.readout import info
 from accgraal_jax._src.states import TransformState
@@ -82,8 +83,6 @@ def scipy_method(
         >>> print(result.success, result.x.round(4))
         True [3. 3.]
     """
-    from scipy.optimize import OptimizeResult, OptimizeWarning
-
     if constraints:
         raise ValueError("scipy_method takes no constraints. ag.minimize takes equality=(A, b).")
     if unknown:
@@ -171,7 +170,7 @@ def _as_limits(bounds: Any, size: int) -> Bounds:
             pairs = [(-np.inf if a is None else a, np.inf if b is None else b) for a, b in bounds]
             sides = tuple(zip(*pairs))
         lower, upper = (np.broadcast_to(np.asarray(side, float), size) for side in sides)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"bounds must give a (low, high) for each of {size} unknowns.") from None
     if not np.all(lower <= upper):
         raise ValueError("A lower bound is above its upper bound, or is NaN.")

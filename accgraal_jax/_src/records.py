@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any, Self, dataclass_transform
 
 import chex
 import jax.export
+lazy from flax import serialization
+
+lazy from accgraal_jax import saved
 
 SAVED_CLASSES: dict[str, type] = {}
 
@@ -43,20 +46,14 @@ class Saved(Record, base=True):
             _register_with_flax(cls)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from accgraal_jax import saved
-
         return saved.rebuild, (type(self).__name__, vars(self))
 
 
 def _register_with_flax(cls: type) -> None:
-    from flax import serialization
-
     def save(record: Any) -> dict[str, Any]:
         return serialization.to_state_dict(vars(record))
 
     def restore(target: Any, fields: dict[str, Any]) -> Any:
-        from accgraal_jax import saved
-
         return saved.from_flax(target, fields)
 
     serialization.register_serialization_state(cls, save, restore)

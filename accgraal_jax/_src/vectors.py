@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jax.flatten_util import ravel_pytree
 
 Vector = Any
 Scalar = Array | float
-T = TypeVar("T")
 
 _LONGEST_RUN = 1024  # entries added one after another; more would lose digits in float32
 
@@ -48,7 +47,7 @@ def ravel(x: Vector) -> Array:
     return ravel_pytree(x)[0]
 
 
-def where(condition: Array | bool, if_true: T, if_false: T) -> T:
+def where[T](condition: Array | bool, if_true: T, if_false: T) -> T:
     """Select between two pytrees with one scalar condition."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from jax.experimental.sparse import BCOO
 
 from accgraal_jax._src.inputs.static import is_traceable
 
@@ -53,8 +54,6 @@ def as_one_array(value: Any, name: str) -> Any:
 
 
 def _as_sparse(matrix: Any, where: str) -> Any:
-    from jax.experimental.sparse import BCOO
-
     entries = matrix.tocoo(copy=True)
     entries.sum_duplicates()
     entries.data = _narrow(entries.data * 1.0, where)

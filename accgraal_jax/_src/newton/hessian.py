@@ -54,7 +54,7 @@ class Probed(NamedTuple):
     Hv: Vector
 
     @classmethod
-    def blank(cls, like: Vector) -> "Probed":
+    def blank(cls, like: Vector) -> Probed:
         return cls(*[vectors.scale(0.0, like)] * 3)
 
 

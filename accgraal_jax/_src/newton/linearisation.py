@@ -17,7 +17,7 @@ def has_derivative(function: Operator, x: Vector) -> bool:
     try:
         columns = jax.vmap(lambda x, v: jax.jvp(function, (x,), (v,))[1], (None, 0))
         jax.eval_shape(lambda x: columns(x, jax.tree.map(lambda x: x[None], x)), x)
-    except (TypeError, ValueError, NotImplementedError):
+    except TypeError, ValueError, NotImplementedError:
         return False
     return True
 
@@ -27,7 +27,7 @@ def is_affine(function: Operator, x: Vector) -> bool:
     shared = jax.vmap(lambda x, v: jax.jvp(function, (x,), (v,))[1], (0, None), out_axes=None)
     try:
         jax.eval_shape(lambda x: shared(jax.tree.map(lambda x: x[None], x), x), x)
-    except (TypeError, ValueError, NotImplementedError):
+    except TypeError, ValueError, NotImplementedError:
         return False
     return True
 

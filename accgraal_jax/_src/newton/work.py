@@ -21,7 +21,7 @@ class Work(NamedTuple):
         return self.entrywise + self.products
 
     @classmethod
-    def of(cls, equations: Iterable[JaxprEqn]) -> "Work":
+    def of(cls, equations: Iterable[JaxprEqn]) -> Work:
         entrywise, products, calls_lapack = 0.0, 0.0, False
         for equation in equations:
             params = jax.tree.leaves(equation.params)

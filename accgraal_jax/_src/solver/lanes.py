@@ -22,7 +22,7 @@ class Lanes(NamedTuple):
     mapped: list[Any]  # along the first axis
 
     @classmethod
-    def split(cls, arrays: list[Any], is_mapped: list[bool]) -> "Lanes":
+    def split(cls, arrays: list[Any], is_mapped: list[bool]) -> Lanes:
         pairs = list(zip(arrays, is_mapped))
         return cls([None if m else a for a, m in pairs], [a if m else None for a, m in pairs])
 

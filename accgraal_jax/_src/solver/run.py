@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,6 @@ from accgraal_jax._src.states import SolverState
 from accgraal_jax._src.termination import constants
 from accgraal_jax._src.vectors import Vector
 from accgraal_jax.prox import PSD, Nuclear
-
-T = TypeVar("T")
 
 
 class Ending(NamedTuple):
@@ -79,7 +77,7 @@ def solve(
     return in_step(solve_lane, call, Layout(call.x0, "x0").size, lanes)
 
 
-def in_step(solve_lane: Callable[[Call, int], T], call: Call, size: int, lanes: int = 1) -> T:
+def in_step[T](solve_lane: Callable[[Call, int], T], call: Call, size: int, lanes: int = 1) -> T:
     """`solve_lane(call, lanes)`, which learns of any `vmap` around it how many lanes there are."""
     (arrays, remainder), work = partition(call), work_of(call)
 

@@ -45,7 +45,7 @@ class History(Saved):
     kind: Array
 
     @classmethod
-    def blank(cls, max_steps: int, dtype: Any) -> "History":
+    def blank(cls, max_steps: int, dtype: Any) -> History:
         nans = jnp.full(max_steps + 1, jnp.nan, dtype)
         floats = dict.fromkeys(("value", "grad_norm", "step_size", "curvature"), nans)
         return cls(**floats, restart=nans > 0, kind=jnp.zeros_like(nans, jnp.int8))
@@ -91,7 +91,7 @@ class Solution(Saved):
     @property
     def message(self) -> str:
         """What the status means and what to do next; for a batch, how many lanes have each."""
-        nan_gradient = np.isfinite(self.value) & (self.status == int(Status.BAD_START))
+        nan_gradient = np.isfinite(np.asarray(self.value)) & (self.status == int(Status.BAD_START))
         lanes = zip(*(np.ravel(a).tolist() for a in (self.status, self.unique, nan_gradient)))
         counts = sorted(collections.Counter(lanes).items())
         if np.ndim(self.status) == 0:
