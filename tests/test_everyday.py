@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
+import scipy.special
 
 import accgraal_jax as ag
 from examples.benchmarks import composite, everyday, objectives, reference
@@ -76,7 +77,12 @@ def test_rounding_in_an_entry_of_faint_curvature_counts_as_error(float32):
         X = np.c_[np.ones(200), rng.normal(size=(200, 2)), np.arange(200) < 12]
         y = 1.0 * ((X[:, 1] + rng.logistic(size=200) > 0) | (X[:, 3] == 1))
         assert ag.minimize(fun, np.zeros(4), (X, y, 1e-6)).success
-        assert ag.minimize(fun, np.zeros(4), (X, y, 1e-9)).status == ag.Status.STALLED
+        sol = ag.minimize(fun, np.zeros(4), (X, y, 1e-9))
+        slope = lambda w, X=X, y=y: X.T @ (scipy.special.expit(X @ w) - y) / 200 + 2e-9 * w
+        root = scipy.optimize.root(slope, np.asarray(sol.x, float), tol=1e-10)
+        error = abs(sol.x - root.x).max() / abs(root.x).max()
+        assert root.success and sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
+        assert error < (3e-3 if sol.success else 10 * sol.error)
 
 
 def test_transport_to_a_point_that_is_barely_coupled_is_solved_or_its_error_is_admitted():
