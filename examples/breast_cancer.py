@@ -34,9 +34,7 @@ def warm(solve: Callable[[], ag.Solution]) -> tuple[ag.Solution, float]:
 
 
 def reference(penalty: float) -> LogisticRegression:
-    return LogisticRegression(C=1 / (penalty * len(y)), solver="newton-cholesky", tol=1e-12).fit(
-        X, y
-    )
+    return LogisticRegression(alpha=penalty * len(y), solver="newton-cholesky", tol=1e-12).fit(X, y)
 
 
 sol, milliseconds = warm(lambda: fit(0.01))

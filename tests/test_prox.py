@@ -64,12 +64,7 @@ def test_l1_logistic_regression():
     X, y = table("breast_cancer", standardised=True)
     sol = ag.minimize(objectives.logistic, np.zeros(31), (X, 2 * y - 1, 0.0), prox=ag.prox.l1(0.01))
     model = linear_model.LogisticRegression(
-        C=1 / (0.01 * len(y)),
-        l1_ratio=1,
-        solver="liblinear",
-        fit_intercept=False,
-        tol=1e-10,
-        max_iter=1000,
+        alpha=0.01 * len(y), l1_ratio=1, fit_intercept=False, tol=1e-10, max_iter=1000
     )
     assert sol.success
     assert_same_fit(sol.x, model.fit(X, y).coef_[0], 1e-5)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from sklearn import linear_model
+lazy import skglm  # no extra installs it, since its Numba holds NumPy back
 
 import accgraal_jax as ag
 from examples.benchmarks import objectives, problems, report
@@ -46,28 +47,24 @@ def _race(ours: Callable[[], Any], peers: list[Callable[[float], Any]]) -> list[
     return [report.number(own, 1e3), report.times(min(seconds) / own), *cells]
 
 
-def _in_order(
-    model: Any, X: np.ndarray, y: np.ndarray, name: str, values: np.ndarray
-) -> np.ndarray:
-    return np.array([model.set_params(**{name: v}).fit(X, y).coef_.ravel().copy() for v in values])
+def _in_order(model: Any, X: np.ndarray, y: np.ndarray, alphas: np.ndarray) -> np.ndarray:
+    return np.array([model.set_params(alpha=a).fit(X, y).coef_.ravel().copy() for a in alphas])
 
 
 def by_scikit_learn(X: Any, y: Any, alphas: np.ndarray, logistic: bool, tol: float) -> np.ndarray:
     if not logistic:
         return linear_model.lasso_path(X, y, alphas=alphas, tol=tol, max_iter=10**5)[1].T
     model = linear_model.LogisticRegression(
-        l1_ratio=1, solver="liblinear", fit_intercept=False, tol=tol, random_state=0
+        l1_ratio=1, fit_intercept=False, tol=tol, warm_start=True
     )
-    return _in_order(model, X, y, "C", 1 / (len(y) * alphas))
+    return _in_order(model, X, y, len(y) * alphas)
 
 
 def by_skglm(X: Any, y: Any, alphas: np.ndarray, logistic: bool, tol: float) -> np.ndarray:
-    import skglm  # no extra installs it, since its Numba holds NumPy back
-
     if not logistic:
         return skglm.Lasso(tol=tol, fit_intercept=False).path(X, y, alphas)[1].T
     model = skglm.SparseLogisticRegression(tol=tol, fit_intercept=False, warm_start=True)
-    return _in_order(model, X, y, "alpha", alphas)
+    return _in_order(model, X, y, alphas)
 
 
 def paths(tiny: bool) -> Lines:

@@ -191,21 +191,19 @@ def lasso(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[
     return (np.c_[w, mean - w @ means] if has_intercept else w).reshape(l1.shape), np.max(sweeps)
 
 
-def liblinear(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
-    """It penalises the intercept too, but a large scale makes that negligible."""
-    X, signs = np.asarray(args[0])[:, :-1], np.asarray(args[1])
+def l1_logistic(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
+    """Proximal Newton steps, warm-started along a path."""
+    X, signs, l1 = np.asarray(args[0])[:, :-1], np.asarray(args[1]), np.asarray(l1)
     model = linear_model.LogisticRegression(
-        C=1 / (len(X) * float(l1[0])),
-        l1_ratio=1,
-        solver="liblinear",
-        intercept_scaling=1e7,
-        tol=max(float(tol), 1e-16),
-        max_iter=int(max_steps),
-        random_state=0,
+        l1_ratio=1, tol=float(tol), max_iter=int(max_steps), warm_start=True
     )
+    answers, steps = [], []
     with warnings.catch_warnings(action="ignore"):
-        model.fit(X, signs)
-    return np.r_[model.coef_[0], model.intercept_], model.n_iter_[0]
+        for penalty in np.atleast_2d(l1)[::-1, 0]:
+            model.set_params(alpha=len(X) * float(penalty)).fit(X, signs)
+            answers.append(np.r_[model.coef_[0], model.intercept_])
+            steps.append(model.n_iter_[0])
+    return np.reshape(answers[::-1], l1.shape), max(steps)
 
 
 def nonnegative(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> tuple[Any, Any]:
@@ -214,7 +212,7 @@ def nonnegative(x0: Array, args: Any, l1: Any, tol: Array, max_steps: Array) -> 
 
 
 def _over_lanes(problem: Problem, name: str, solve: Solve) -> Solve:
-    if not problem.lanes or name == SWEEP or solve is lasso:
+    if not problem.lanes or name in (SWEEP, SCIKIT_LEARN):
         return solve
     if name in ON_HOST:  # a path, one penalty at a time
         return lambda x0, args, l1, *limits: tuple(
@@ -228,7 +226,8 @@ def lineup(problem: Problem) -> dict[str, Solve]:
     solvers = {OURS: ours(problem)}
     if problem.penalised:
         if problem.l1 is not None:
-            solvers[SCIKIT_LEARN] = lasso if problem.fun is objectives.least_squares else liblinear
+            is_lasso = problem.fun is objectives.least_squares
+            solvers[SCIKIT_LEARN] = lasso if is_lasso else l1_logistic
         elif problem.fun is objectives.least_squares:
             solvers[SCIKIT_LEARN] = nonnegative
         solvers[SCIPY] = scipy_lbfgsb(problem)
