@@ -119,7 +119,7 @@ def dummies(model: str, rows: int, *levels: int) -> Problem:
     rng = np.random.default_rng(rows)
     factors = (np.eye(count)[rng.integers(count, size=rows)] for count in levels)
     X = np.hstack([np.ones((rows, 1)), rng.normal(size=(rows, 3)), *factors])
-    y, onto_rows = _response(rng, model, X), np.linalg.pinv(X) @ X
+    y, onto_rows = _response(rng, model, X), np.linalg.pinv(X, 1e-10) @ X
     return _glm(model, f"dummies {rows:,}×{X.shape[1]}", X, y, identified=lambda w: w @ onto_rows)
 
 
