@@ -124,6 +124,15 @@ def test_every_product_lowers_at_full_precision_for_gpu_and_tpu(float32):
     assert len(products) > 10 and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.parametrize("options", [{}, dict(bounds=(0, 1)), dict(equality=(np.ones((1, 3)), 1))])
+def test_a_cpu_is_not_asked_for_full_precision(options):
+    def solve(X):
+        return ag.minimize(lambda w: jnp.sum(jnp.cosh(X @ w)), jnp.zeros(3), **options).x
+
+    text = jax.export.export(jax.jit(solve), platforms=["cpu"])(jnp.ones((5, 3))).mlir_module()
+    assert "stablehlo.dot_general" in text and "HIGHEST" not in text
+
+
 def test_a_repeated_product_is_made_once():
     traced = trace(lambda w, X: jnp.sum(jnp.exp(X @ w) - X @ w), np.ones(2), np.ones((3, 2)))
     names = [op.equation.primitive.name for op in traced.program.operations]

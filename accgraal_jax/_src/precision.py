@@ -20,7 +20,8 @@ def bind(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     primitive, params = equation.primitive, equation.params
     apply = functools.partial(primitive.bind, **primitive.get_bind_params(params))
     if primitive is lax.dot_general_p and params["precision"] == (lax.Precision.HIGHEST,) * 2:
-        on_cpu = functools.partial(apply, precision=None)
+        # Named, since a transpose would read None as the precision of its own context.
+        on_cpu = functools.partial(apply, precision=(lax.Precision.DEFAULT,) * 2)
         apply = functools.partial(lax.platform_dependent, cpu=on_cpu, default=apply)
     with equation.ctx.manager:
         results = apply(*operands)
