@@ -100,10 +100,10 @@ class Review:
         status, found, patience, evaluations = decide(
             self.problem, self.start, walk.state.best, curvature, tol, patience, fell
         )
-        # The pure method keeps the Newton step only as its last, or if its own steps get nowhere.
-        slack = jnp.where(
-            fell & (walk.state.metric is None), -jnp.inf, c.FALL_ROUNDINGS * eps**2 * run.energy
-        )
+        # The pure method keeps the Newton step only as its last, or if its own steps get nowhere:
+        # they have stopped, or crawl down a flat direction.
+        declines = fell & ~found.slopes & (walk.state.metric is None)
+        slack = jnp.where(declines, -jnp.inf, c.FALL_ROUNDINGS * eps**2 * run.energy)
         close = found.steady & (jnp.minimum(found.error, found.step) <= tol)
         close |= status == Status.SUCCESS
         slack = jnp.where(close, jnp.finfo(slack.dtype).max, slack)
