@@ -122,16 +122,30 @@ def test_hard_cases(x64, options):
     for which, (name, (_, x0, expected)) in enumerate(HARD.items()):
         with jax.enable_x64(x64):
             sol = ag.minimize(any_hard, np.asarray(x0, float), (np.int32(which),), **options)
+        runs_out = bool(options) and sol.status == S.MAX_STEPS  # as a slower method may
         if isinstance(expected, S):
-            right = not sol.success if options else sol.status == expected and sol.num_steps < 3000
+            right = sol.status == expected and (options or sol.num_steps < 3000)
+            right = right or (expected == S.STALLED and runs_out)
         else:
             error = np.max(abs(np.asarray(sol.x) - expected) / np.maximum(1, abs(expected)))
             close = error < (3e-3 if "no curvature" in name else 1e-3) ** (1.6 if x64 else 1)
-            right = close if sol.success else bool(options)  # a slower method may fail honestly
+            right = close if sol.success else runs_out
         solved += bool(sol.success)
         if not right:
             wrong.append((name, sol.message, sol.num_steps, sol.x))
     assert not wrong and solved >= 11
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_exponentials_that_fall_at_different_rates_are_not_taken_for_a_tail(x64):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        centre, x0 = rng.normal(size=300), rng.normal(size=300)
+        x0[:4] = rng.permutation([60, -50, 40, 10]) + rng.normal(size=4)
+        with jax.enable_x64(x64):
+            sol = ag.minimize(lambda x, c: jnp.sum(jnp.cosh(x - c)), x0, (centre,))
+        assert sol.success
+        np.testing.assert_allclose(sol.x, centre, atol=1e-5 if x64 else 3e-3)
 
 
 @pytest.mark.parametrize("size", [2, 20, 1000])

@@ -41,7 +41,8 @@ def is_in_a_tail(
     """Look along the ray x + tv, from about `origin`. Also returns the evaluations made.
 
     Entries that keep their curvature D make the ray inexact, so that a faint rise ahead must be
-    excused, and a look far ahead says nothing.
+    excused, and a look far ahead says nothing. Such a ray counts only if f is level along it at x:
+    beside a steep descent, any rise would pass for faint.
     """
     penalty, eps = problem.penalty, c.eps(point.value.dtype)
     if isinstance(penalty, Separable):  # a minimiser lies before a bound, or before L1 takes over
@@ -53,11 +54,13 @@ def is_in_a_tail(
         rise = penalty.value(nearest) - penalty.value(point.x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(point.x))
     base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(point.x, origin), v))
-    vv, xx = vectors.sums(lambda v, x, D: (D * v * v, D * x * x), v, point.x, D)
+    vv, xx, slope = vectors.sums(
+        lambda v, x, D, g: (D * v * v, D * x * x, g * v), v, point.x, D, point.grad
+    )
     flat = c.NOISE_MARGIN * c.flat_curvature(vv.dtype, problem.has_hessian)
     vx = jnp.sqrt(vv) * jnp.sqrt(xx)
     rounding, excused = flat * (vv + vx), flat * vv + c.SCATTER * eps * vx
-    wanted &= vectors.largest(v) > 0
+    wanted &= (vectors.largest(v) > 0) & ((vv == 0) | (-slope <= c.ONE_SIDED * rounding))
 
     def descent(t: Array) -> Array:
         x = vectors.add_scaled(base, t, v)
