@@ -70,19 +70,29 @@ def test_a_separated_count_beside_flat_directions(float32):
         assert ag.minimize(everyday.glm, np.zeros(5), args).status == ag.Status.NO_MINIMISER
 
 
+def separated_level(seed, ridge):
+    """A logistic fit in which only the ridge holds one entry, and its error by SciPy."""
+    rng = np.random.default_rng(seed)
+    X = np.c_[np.ones(200), rng.normal(size=(200, 2)), np.arange(200) < 12]
+    y = 1.0 * ((X[:, 1] + rng.logistic(size=200) > 0) | (X[:, 3] == 1))
+    sol = ag.minimize(lambda w: logistic(w, X, y) + ridge * w @ w, np.zeros(4))
+    slope = lambda w: X.T @ (scipy.special.expit(X @ w) - y) / 200 + 2 * ridge * w
+    root = scipy.optimize.root(slope, np.asarray(sol.x, float), tol=1e-10)
+    assert abs(root.fun).max() < 1e-12
+    return sol, abs(sol.x - root.x).max() / abs(root.x).max()
+
+
 def test_rounding_in_an_entry_of_faint_curvature_counts_as_error(float32):
-    fun = lambda w, X, y, ridge: logistic(w, X, y) + ridge * w @ w
+    # JAX 0.11 rounds this loss's slope to zero past a score of 14.6: a bias that no sample shows.
+    understated = 10 if jax.__version_info__ >= (0, 12) else 100
     for seed in [2, 3, 8, 11, 13, 14]:
-        rng = np.random.default_rng(seed)
-        X = np.c_[np.ones(200), rng.normal(size=(200, 2)), np.arange(200) < 12]
-        y = 1.0 * ((X[:, 1] + rng.logistic(size=200) > 0) | (X[:, 3] == 1))
-        assert ag.minimize(fun, np.zeros(4), (X, y, 1e-6)).success
-        sol = ag.minimize(fun, np.zeros(4), (X, y, 1e-9))
-        slope = lambda w, X=X, y=y: X.T @ (scipy.special.expit(X @ w) - y) / 200 + 2e-9 * w
-        root = scipy.optimize.root(slope, np.asarray(sol.x, float), tol=1e-10)
-        error = abs(sol.x - root.x).max() / abs(root.x).max()
-        assert root.success and sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
-        assert error < (3e-3 if sol.success else 10 * sol.error)
+        assert separated_level(seed, 1e-6)[0].success
+        sol, error = separated_level(seed, 1e-9)
+        assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
+        assert error < (3e-3 if sol.success else understated * sol.error)
+
+    fits = [separated_level(seed, 1e-9) for seed in range(100)]
+    assert sum(bool(sol.success and error > 3e-3) for sol, error in fits) <= 4  # 9 if unchecked
 
 
 def test_transport_to_a_point_that_is_barely_coupled_is_solved_or_its_error_is_admitted():

@@ -138,13 +138,19 @@ def test_hard_cases(x64, options):
 
 @pytest.mark.parametrize("x64", [False, True])
 def test_exponentials_that_fall_at_different_rates_are_not_taken_for_a_tail(x64):
-    for seed in range(6):
+    def fun(x, Q, centre, which):
+        return jnp.sum(
+            jax.lax.switch(which, [jnp.cosh, lambda z: jnp.exp(z) - z], Q @ (x - centre))
+        )
+
+    for seed in range(36):
         rng = np.random.default_rng(seed)
-        centre, x0 = rng.normal(size=300), rng.normal(size=300)
-        x0[:4] = rng.permutation([60, -50, 40, 10]) + rng.normal(size=4)
+        centre, offset = rng.normal(size=(2, 300))
+        offset[:4] = rng.uniform(-60, 60, 4)
+        Q = np.eye(300) + (seed % 4 > 1) * rng.normal(size=(300, 300)) / 170
         with jax.enable_x64(x64):
-            sol = ag.minimize(lambda x, c: jnp.sum(jnp.cosh(x - c)), x0, (centre,))
-        assert sol.success
+            sol = ag.minimize(fun, centre + offset, (Q, centre, np.int32(seed % 2)))
+        assert sol.success, seed
         np.testing.assert_allclose(sol.x, centre, atol=1e-5 if x64 else 3e-3)
 
 

@@ -99,6 +99,6 @@ def test_the_error_scale_follows_the_units():
 )
 def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expected):
     problem, x = problem_of(lambda x: fun(x[0]), 1), jnp.array([50.0])
-    start, end = problem.evaluate(0 * x), problem.evaluate(x)
-    D = recession.lasting_curvature(start, end, x, abs(jnp.diag(jax.hessian(problem.smooth)(x))))
-    assert recession.is_in_a_tail(problem, end, start.x, x, D, jnp.asarray(True))[0] == expected
+    D = abs(jnp.diag(jax.hessian(problem.smooth)(x)))
+    found = recession.is_in_a_tail(problem, problem.evaluate(x), 0 * x, x, D, jnp.asarray(True))
+    assert found[0] == expected

@@ -99,7 +99,8 @@ def decide(
     hidden = c.MOST_NOISE * c.flat_curvature(tol.dtype, problem.has_hessian)
     faintest = jnp.where(at_rest, hidden, c.ENDLESS * found.flat.astype(tol.dtype))
     unbounded, looks = recession.is_unbounded(problem, start, point, D, found.scaling, faintest)
-    unbounded |= found.slopes & (vectors.largest(found.end.x) > c.runaway(tol.dtype))
+    runs_away = vectors.largest(found.end.x) > c.runaway(tol.dtype)
+    unbounded |= found.slopes & runs_away & (found.end.value < jnp.inf)
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)

@@ -41,8 +41,8 @@ def is_in_a_tail(
     """Look along the ray x + tv, from about `origin`. Also returns the evaluations made.
 
     Entries that keep their curvature D make the ray inexact, so that a faint rise ahead must be
-    excused, and a look far ahead says nothing. Such a ray counts only if f is level along it at x:
-    beside a steep descent, any rise would pass for faint.
+    excused. But beside a steep descent a real rise would pass for faint, so the descent along such
+    a ray must die out: be lost in rounding at x, or underflow far ahead.
     """
     penalty, eps = problem.penalty, c.eps(point.value.dtype)
     if isinstance(penalty, Separable):  # a minimiser lies before a bound, or before L1 takes over
@@ -60,7 +60,7 @@ def is_in_a_tail(
     flat = c.NOISE_MARGIN * c.flat_curvature(vv.dtype, problem.has_hessian)
     vx = jnp.sqrt(vv) * jnp.sqrt(xx)
     rounding, excused = flat * (vv + vx), flat * vv + c.SCATTER * eps * vx
-    wanted &= (vectors.largest(v) > 0) & ((vv == 0) | (-slope <= c.ONE_SIDED * rounding))
+    wanted &= vectors.largest(v) > 0
 
     def descent(t: Array) -> Array:
         x = vectors.add_scaled(base, t, v)
@@ -89,7 +89,8 @@ def is_in_a_tail(
 
     def going(carry: tuple[Array, ...]) -> Array:
         count, (ahead, behind, far, _) = carry[:2]
-        never_rises = (ahead >= -excused) & ~((far < 0) & (vv == 0))
+        dies_out = (-slope <= c.ONE_SIDED * rounding) | (far == 0)
+        never_rises = (ahead >= -excused) & jnp.where(vv == 0, ~(far < 0), dies_out)
         fades = (ahead <= level(behind)) & (behind > c.ONE_SIDED * rounding)
         return wanted & (count <= last) & never_rises & ((count < 2) | fades)
 
