@@ -146,7 +146,7 @@ def estimate(
     error = jnp.where(is_averaged, jnp.maximum(error / c.QUIETER, c.HESSIAN_DRIFT * taken), error)
     step = jnp.maximum(taken, length(second, landing.offset, loose))
     step = jnp.maximum(step, largest(mul(loose, weak.step)))
-    near = jnp.minimum(error, step) <= tol
+    near = (jnp.minimum(error, step) <= tol) | is_averaged
     hidden, looks = noise.in_faint_entries(problem, here, landing.end, loose, tol, near)
     error, step = jnp.maximum(error, hidden), jnp.maximum(step, hidden)
     finished = probe.finished & first.finished & second.finished

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.control import follow, only_if
+from accgraal_jax._src.control import follow
 from accgraal_jax._src.method.penalty import Coupled, Separable
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.newton.system import NewtonSystem
@@ -44,6 +44,7 @@ def in_faint_entries(
 
     The Jacobi scaling makes such an entry look as good as any. But if its gradient is a difference
     of large terms, that is noisy or moves in steps, and may be zero much further off than `tol`.
+    So the entry is moved further and further, until its gradient follows.
     """
     penalty, x, u = problem.penalty, end.x, here.scaling
     none = jnp.zeros_like(end.value)
@@ -53,10 +54,12 @@ def in_faint_entries(
     least = jnp.sqrt(tol / (c.NOISE_MARGIN * c.eps(tol.dtype)))
     most = c.MOST_NOISE * c.eps(tol.dtype) * (span**2 + abs(end.value))
 
-    def move(u: Array, w: Array) -> Array:
-        return jnp.where(w * span > least, c.STRETCH * tol * u / w, 0)
+    def measure(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        stretch, hidden, evaluations = c.STRETCH * carry[0], *carry[1:]
 
-    def measure(_: Array) -> Array:
+        def move(u: Array, w: Array) -> Array:
+            return jnp.where(w * span > least, stretch * u / w, 0)
+
         v = _within(penalty, x, here.free(jax.tree.map(move, u, weights)))
 
         def sample(t: Array) -> tuple[Vector, Vector]:
@@ -70,11 +73,17 @@ def in_faint_entries(
             return jnp.where((v > 0) & (off * u < most * w), off * u * w, 0)
 
         seen = lax.map(sample, jnp.arange(-1, 2).astype(tol.dtype))
-        return c.DEPARTURE * vectors.largest(jax.tree.map(departure, *seen, v, u, weights))
+        off = c.DEPARTURE * vectors.largest(jax.tree.map(departure, *seen, v, u, weights))
+        return stretch, jnp.maximum(hidden, off), evaluations + 3
+
+    def going(carry: tuple[Array, Array, Array]) -> Array:
+        stretch, hidden, evaluations = carry
+        lags = (c.STRETCH * hidden > stretch) & (stretch < c.LOOSEST_TOL)
+        return wanted & ((evaluations == 0) | lags)
 
     wanted &= vectors.largest(weights) * span > least
     wanted &= span > tol * vectors.largest(vectors.divide(problem.x0, u))  # at zero, all is noise
-    return only_if(wanted, measure, follow(none, (x, wanted))), jnp.where(wanted, jnp.int32(3), 0)
+    return lax.while_loop(going, measure, follow((tol, none, jnp.int32(0)), (x, wanted)))[1:]
 
 
 def averaged(problem: Problem, point: Point, wanted: Array, seed: Array) -> tuple[Point, Array]:

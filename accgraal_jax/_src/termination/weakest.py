@@ -50,9 +50,9 @@ def examine(
 
     def terms(n: Array, Kn: Array, x: Array, r: Array, image: Array, left: Array) -> Any:
         leak = eps * abs(n * r) + unsolved * abs(Kn * left)  # the slope lent by other directions
-        return n * r, n * (r - image), n * Kn, n * n, x * x, leak
+        return n * r, n * (r - image), n * Kn, n * n, abs(n), x * x, leak
 
-    slope, unexplained, curvature, nn, xx, leak = vectors.sums(
+    slope, unexplained, curvature, nn, extent, xx, leak = vectors.sums(
         terms, n, Kn, x, landing.rhs, step.image, step.left
     )
     samples = jnp.where(flat | (eps * nn > accuracy * curvature), jnp.int32(c.SAMPLES), 0)
@@ -61,10 +61,10 @@ def examine(
 
     rounding = c.flat_curvature(nn.dtype, problem.has_hessian) * jnp.sqrt(nn)
     most = c.MOST_NOISE * rounding * (jnp.sqrt(xx) + jnp.sqrt(abs(landing.end.value)))
-    cancels = spread > c.CANCELS * eps * jnp.sqrt(nn) * jnp.sqrt(xx)
-    excuse = c.SAMPLE_MARGIN * (spread + leak) + jnp.where(cancels, c.BIAS * spread, 0)
+    # Noise in different entries partly cancels. The data's own rounding may lean one way in all.
+    bias = c.BIAS * spread * ratio(extent, jnp.sqrt(nn), 1.0)
+    excuse = jnp.minimum(c.SAMPLE_MARGIN * leak + bias, most)
     off = jnp.maximum(abs(slope), jnp.minimum(spread, most) / c.SAMPLE_MARGIN)
-    excuse = jnp.minimum(excuse, most)
     slopes = flat & ~(abs(unexplained) <= excuse)
     level = jnp.maximum(excuse / c.SAMPLE_MARGIN, c.FOLLOWED * abs(unexplained))
     looks = jnp.where(slopes, jnp.int32(c.BISECTIONS), 0)
