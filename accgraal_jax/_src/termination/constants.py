@@ -74,9 +74,10 @@ TAIL_SPAN = 0.05  # the share of the way over which it is judged
 TAIL_DECAY = 0.2  # the share of its fall, in the logarithm, that a tail may make there
 NEAREST = 1e-30  # the least share of the way at which the slope is sought
 BISECTIONS = 16  # on a logarithmic scale, these place that span to 0.1%
-ENDLESS = 1e-11  # slope over distance, past which a run need not wait for rounding to stop it
+ENDLESS = {32: 1e-7, 64: 1e-11}  # slope over distance, past which a run need not come to rest
 SCATTER = 2  # roundings, by which x stays off the flat direction, or f is off far along it
-STRAIGHT = 0.75  # f is linear if it fell by this share of what its first slope said; x² gives ½
+STRAIGHT = 0.4  # of F's fall, in the second half of the way; a line has ½ there, and x² has ¼
+ONWARD = 1 / 4  # of that fall, over as long a way again; a line has all of it
 
 
 def eps(dtype: Any) -> float:

@@ -97,8 +97,10 @@ def decide(
     in_tail, evaluations = lax.map(look_along, rays)
     at_rest = converged | (found.flat & ~fell)
     hidden = c.MOST_NOISE * c.flat_curvature(tol.dtype, problem.has_hessian)
-    faintest = jnp.where(at_rest, hidden, c.ENDLESS * found.flat.astype(tol.dtype))
-    unbounded, looks = recession.is_unbounded(problem, start, point, D, found.scaling, faintest)
+    endless = c.ENDLESS[jnp.finfo(tol.dtype).bits] * found.flat.astype(tol.dtype)
+    faintest = jnp.where(at_rest, hidden, endless)
+    last = vectors.where(converged, found.end, point)
+    unbounded, looks = recession.is_unbounded(problem, start, last, D, found.scaling, faintest)
     runs_away = vectors.largest(found.end.x) > c.runaway(tol.dtype)
     unbounded |= found.slopes & runs_away & (found.end.value < jnp.inf)
 

@@ -115,29 +115,27 @@ def is_unbounded(
 ) -> tuple[Array, Array]:
     """Whether F fell in a straight line to where its slope may be hidden, and goes on falling.
 
-    That is where slope over distance, in the scaling u, is under `faintest`. Also returns the
-    evaluations made.
+    That is where slope over distance, in the scaling u, is under `faintest`. The line is judged
+    from halfway, since its start may be steeper. Also returns the evaluations made.
     """
     penalty, eps, travel = problem.penalty, c.eps(end.value.dtype), vectors.sub(end.x, start.x)
+    slope, distance = vectors.sums(lambda g, v, u: (g * v, (v / u) ** 2), start.grad, travel, u)
 
-    def h(x: Vector) -> Array | float:
-        return 0.0 if penalty is None else penalty.value(x)
-
-    def terms(g0: Array, v: Array, D: Array, u: Array) -> tuple[Array, ...]:
-        return -g0 * v, D * v * v, (v / u) ** 2
-
-    promised, curved, distance = vectors.sums(terms, start.grad, travel, D, u)
-    drop = start.value - end.value
-    straight = drop + (c.SCATTER * eps) ** 2 * curved >= c.STRAIGHT * promised
-    straight &= promised > c.NOISE_MARGIN * eps * abs(start.value)
+    def look(t: Array) -> tuple[Array, Array]:
+        x = vectors.add_scaled(end.x, t, travel)
+        x = x if penalty is None else penalty.project(x)
+        moved = vectors.sub(x, end.x)
+        value = problem.smooth(x) + (0.0 if penalty is None else penalty.value(x))
+        return value, c.SCATTER * eps * vectors.dot(moved, vectors.mul(D, moved))
 
     def falls_on(_: Array) -> Array:
-        x = vectors.add_scaled(end.x, 1.0, travel)
-        x = x if penalty is None else penalty.project(x)
-        moved, now = vectors.sub(x, end.x), end.value + h(end.x)
-        rounding = c.SCATTER * eps * vectors.dot(moved, vectors.mul(D, moved))
-        fall = start.value + h(start.x) - now
-        return problem.smooth(x) + h(x) - now <= rounding - (1 - c.STRAIGHT) * abs(fall)
+        places = jnp.array([-1, -0.5, 0, 1], distance.dtype)
+        (first, halfway, now, ahead), rounding = lax.map(look, places)
+        fall = abs(first - now)
+        straight = halfway - now + c.SCATTER * eps * rounding[0] >= c.STRAIGHT * fall
+        goes_on = ahead - now <= rounding[-1] - c.ONWARD * fall
+        return (fall < faintest * distance) & straight & goes_on
 
-    wanted = straight & (drop < faintest * distance)
-    return only_if(wanted, falls_on, wanted), wanted.astype(jnp.int32)
+    wanted = abs(start.value - end.value) < faintest * distance
+    wanted &= -slope > c.NOISE_MARGIN * eps * abs(start.value)
+    return only_if(wanted, falls_on, wanted), jnp.where(wanted, jnp.int32(4), 0)
