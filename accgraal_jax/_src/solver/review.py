@@ -41,8 +41,8 @@ class Review:
         idle = jnp.where(run.fell, 0, run.patience.idle + (c.IDLE_AT_NOISE if tol is None else 0))
         run = run._replace(patience=run.patience.replace(idle=idle))
         if tol is not None:
-            due = (self._is_near(run, tol, short) | ~run.fell) & (run.walk.steps < self.max_steps)
-            return _open_round(run._replace(awaits_test=due))
+            due = self._is_near(run, tol, short) | ~run.fell | (run.age >= c.LONG_RUN)
+            return _open_round(run._replace(awaits_test=due & (run.walk.steps < self.max_steps)))
         status = jnp.where(idle >= c.PATIENCE, Status.STALLED, RUNNING)
         return _open_round(run._replace(status=status.astype(jnp.int32)))
 
@@ -83,7 +83,7 @@ class Review:
     def _is_near(self, run: Run, tol: Array, short: Array) -> Array:
         """Whether the test may pass. A fresh inverse Hessian knows better than the last step."""
         if not self.schedule.is_newton:
-            return short | (run.age >= c.LONG_RUN)
+            return short
         state = run.walk.state
         unheld = state.replace(trust=state.trust.replace(radius=jnp.inf + state.trust.radius))
         step = vectors.sub(self.method.quasi_newton_query(unheld)[0], state.best.x)

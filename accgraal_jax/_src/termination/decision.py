@@ -16,6 +16,7 @@ from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.termination import degeneracy, noise, recession
 from accgraal_jax._src.termination.estimate import Estimate, estimate
 from accgraal_jax._src.termination.status import RUNNING, Status
+from accgraal_jax._src.termination.unbounded import is_unbounded
 from accgraal_jax._src.vectors import Vector
 
 
@@ -100,9 +101,7 @@ def decide(
     endless = c.ENDLESS[jnp.finfo(tol.dtype).bits] * found.flat.astype(tol.dtype)
     faintest = jnp.where(at_rest, hidden, endless)
     last = vectors.where(converged, found.end, point)
-    unbounded, looks = recession.is_unbounded(problem, start, last, D, found.scaling, faintest)
-    runs_away = vectors.largest(found.end.x) > c.runaway(tol.dtype)
-    unbounded |= found.slopes & runs_away & (found.end.value < jnp.inf)
+    unbounded, looks = is_unbounded(problem, start, last, D, found, faintest)
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)

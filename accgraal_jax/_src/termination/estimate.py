@@ -34,6 +34,7 @@ class Estimate(NamedTuple):
     flat: Array  # whether some direction has no curvature, to rounding
     unique: Array  # whether none comes near to that
     slopes: Array  # whether f has a real slope along such a direction
+    noise: Array  # of the slope along the weakest direction, over the size of x
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
     surprise: Array  # the norm of the scaled gradient's change that the Hessian does not explain
     flat_part: Vector  # of `travel`
@@ -161,6 +162,7 @@ def estimate(
         flat=probe.flat,
         unique=weak.unique,
         slopes=weak.slopes,
+        noise=weak.noise,
         steady=landing.steady,
         surprise=vectors.norm1(unexplained),
         flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),

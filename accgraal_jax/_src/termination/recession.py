@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.control import only_if
 from accgraal_jax._src.method.penalty import Separable
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.problem import Problem
@@ -108,34 +107,3 @@ def is_in_a_tail(
 
 def _unless_blocked(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
     return jnp.where((l1 > 0) | jnp.isfinite(jnp.where(v > 0, upper, lower)), 0, v)
-
-
-def is_unbounded(
-    problem: Problem, start: Point, end: Point, D: Vector, u: Vector, faintest: Array
-) -> tuple[Array, Array]:
-    """Whether F fell in a straight line to where its slope may be hidden, and goes on falling.
-
-    That is where slope over distance, in the scaling u, is under `faintest`. The line is judged
-    from halfway, since its start may be steeper. Also returns the evaluations made.
-    """
-    penalty, eps, travel = problem.penalty, c.eps(end.value.dtype), vectors.sub(end.x, start.x)
-    slope, distance = vectors.sums(lambda g, v, u: (g * v, (v / u) ** 2), start.grad, travel, u)
-
-    def look(t: Array) -> tuple[Array, Array]:
-        x = vectors.add_scaled(end.x, t, travel)
-        x = x if penalty is None else penalty.project(x)
-        moved = vectors.sub(x, end.x)
-        value = problem.smooth(x) + (0.0 if penalty is None else penalty.value(x))
-        return value, c.SCATTER * eps * vectors.dot(moved, vectors.mul(D, moved))
-
-    def falls_on(_: Array) -> Array:
-        places = jnp.array([-1, -0.5, 0, 1], distance.dtype)
-        (first, halfway, now, ahead), rounding = lax.map(look, places)
-        fall = abs(first - now)
-        straight = halfway - now + c.SCATTER * eps * rounding[0] >= c.STRAIGHT * fall
-        goes_on = ahead - now <= rounding[-1] - c.ONWARD * fall
-        return (fall < faintest * distance) & straight & goes_on
-
-    wanted = abs(start.value - end.value) < faintest * distance
-    wanted &= -slope > c.NOISE_MARGIN * eps * abs(start.value)
-    return only_if(wanted, falls_on, wanted), jnp.where(wanted, jnp.int32(4), 0)

@@ -24,6 +24,7 @@ class Weakest(NamedTuple):
     xi: Vector | None
     step: Vector  # how far x may be off along it, by its slope or its noise; zero if it is flat
     slopes: Array  # whether it is flat and its slope is real
+    noise: Array  # of that slope, over the size of x
     unique: Array  # whether its curvature is clear of rounding
     evaluations: Array
 
@@ -74,6 +75,7 @@ def examine(
         xi=xi,
         step=vectors.scale(jnp.where(flat, 0, ratio(off, curvature, 0.0)), n),
         slopes=slopes,
+        noise=ratio(spread, jnp.sqrt(nn) * jnp.sqrt(xx), 0.0),
         unique=~flat & (eps * nn <= c.NEARLY_FLAT * curvature),
         evaluations=samples + looks,
     )
