@@ -100,8 +100,7 @@ def decide(
     hidden = c.MOST_NOISE * c.flat_curvature(tol.dtype, problem.has_hessian)
     endless = c.ENDLESS[jnp.finfo(tol.dtype).bits] * found.flat.astype(tol.dtype)
     faintest = jnp.where(at_rest, hidden, endless)
-    last = vectors.where(converged, found.end, point)
-    unbounded, looks = is_unbounded(problem, start, last, D, found, faintest)
+    unbounded, looks = is_unbounded(problem, start, found, D, faintest)
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)

@@ -11,39 +11,47 @@ from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.termination.estimate import Estimate
 from accgraal_jax._src.vectors import Vector
 
+# From x, in lengths of the way travelled. The line is judged from halfway: its start may be steeper.
+_PLACES = -1, -0.5, 0, 1
+
 
 def is_unbounded(
-    problem: Problem, start: Point, end: Point, D: Vector, found: Estimate, faintest: Array
+    problem: Problem, start: Point, found: Estimate, D: Vector, faintest: Array
 ) -> tuple[Array, Array]:
     """F must fall in a straight line as far as it can be followed. Also returns the evaluations.
 
     That is to the end of the dtype's range, unless f curves across the line. Then rounding hides
     the slope once slope over distance, in the Jacobi scaling, is under `faintest`.
     """
-    penalty, eps, travel = problem.penalty, c.eps(end.value.dtype), vectors.sub(end.x, start.x)
-    slope, distance = vectors.sums(
-        lambda g, v, u: (g * v, (v / u) ** 2), start.grad, travel, found.scaling
+    penalty, end, dtype = problem.penalty, found.end, faintest.dtype
+    eps, travel = c.eps(dtype), vectors.sub(end.x, start.x)
+    promised, distance = vectors.sums(
+        lambda g, v, u: ((g * u) ** 2, (v / u) ** 2), start.grad, travel, found.scaling
     )
 
-    def look(t: Array) -> tuple[Array, Array]:
+    def is_faint(fall: Array) -> Array:
+        """A faint curvature, such as a raw year's, gains little more than a Jacobi step promises."""
+        least = c.NOISE_MARGIN * (promised + eps * abs(start.value))
+        return (least < fall) & (fall < faintest * distance)
+
+    def look(t: Array) -> tuple[Array, Array, Array]:
         x = vectors.add_scaled(end.x, t, travel)
         x = x if penalty is None else penalty.project(x)
-        moved = vectors.sub(x, end.x)
         value = problem.smooth(x) + (0.0 if penalty is None else penalty.value(x))
-        return value, c.SCATTER * vectors.dot(moved, vectors.mul(D, moved))
+        moved = vectors.sub(x, end.x)
+        return value, vectors.dot(moved, vectors.mul(D, moved)), vectors.largest(moved)
 
     def falls_on(_: Array) -> Array:
-        reach = jnp.maximum(1, vectors.ratio(c.runaway(slope.dtype), vectors.largest(travel), 1.0))
-        places = jnp.append(jnp.array([-1, -0.5, 0, 1], slope.dtype), reach)
-        (first, halfway, now, ahead, last), (behind, *_, before, _) = lax.map(look, places)
+        reach = jnp.maximum(1, vectors.ratio(c.runaway(dtype), vectors.largest(travel), 1.0))
+        values, energies, moves = lax.map(look, jnp.append(jnp.array(_PLACES, dtype), reach))
+        first, halfway, now, ahead, last = values
         fall = abs(first - now)
         lasts = abs((now - last) / reach - fall) < (1 - c.ONWARD) * fall
-        # The line's start may be steeper than the rest, so it is judged from halfway.
-        noise = jnp.clip(c.SAMPLE_MARGIN * found.noise, c.SCATTER * eps**2, eps) * behind
-        straight = halfway - now + noise >= c.STRAIGHT * fall
-        goes_on = now - ahead + eps * before >= c.ONWARD * fall
-        return lasts | ((fall < faintest * distance) & straight & goes_on)
+        noise = c.SCATTER * (c.SAMPLE_MARGIN * found.noise + c.SCATTER * eps**2)
+        straight = halfway - now + noise * energies[0] >= c.STRAIGHT * fall
+        goes_on = now - ahead + (noise + c.SCATTER * eps) * energies[-2] >= c.ONWARD * fall
+        unblocked = moves[-1] >= c.ONWARD * c.runaway(dtype)
+        return lasts | (is_faint(fall) & straight & goes_on & unblocked)
 
-    wanted = found.slopes | (abs(start.value - end.value) < faintest * distance)
-    wanted &= abs(slope) > c.NOISE_MARGIN * eps * abs(start.value)
-    return only_if(wanted, falls_on, wanted), jnp.where(wanted, jnp.int32(5), 0)
+    wanted = found.slopes | is_faint(abs(start.value - end.value))
+    return only_if(wanted, falls_on, wanted), jnp.where(wanted, jnp.int32(len(_PLACES) + 1), 0)
