@@ -14,6 +14,12 @@ def float32():
         yield
 
 
+@pytest.fixture(params=["float32", "float64"])
+def both_dtypes(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def release_programs():
     """Each compiled program holds hundreds of memory maps, of which Linux allows 65,530."""

@@ -1,6 +1,5 @@
 """Models that people fit: singular, separated, or on raw scales."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -16,12 +15,6 @@ from examples.benchmarks.objectives import least_squares
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-@pytest.fixture(params=["float32", "float64"])
-def both_dtypes(request):
-    with jax.enable_x64(request.param == "float64"):
-        yield
 
 
 def logistic(w, X, y):
@@ -83,13 +76,11 @@ def separated_level(seed, ridge):
 
 
 def test_rounding_in_an_entry_of_faint_curvature_counts_as_error(float32):
-    # JAX 0.11 rounds this loss's slope to zero past a score of 14.6: a bias that no sample shows.
-    understated = 10 if jax.__version_info__ >= (0, 12) else 100
     for seed in [2, 3, 8, 11, 13, 14]:
         assert separated_level(seed, 1e-6)[0].success
         sol, error = separated_level(seed, 1e-9)
         assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
-        assert error < (3e-3 if sol.success else understated * sol.error)
+        assert error < (3e-3 if sol.success else 10 * sol.error)
 
     fits = [separated_level(seed, 1e-9) for seed in range(100)]
     assert sum(bool(sol.success and error > 3e-3) for sol, error in fits) <= 4  # 9 if unchecked

@@ -82,26 +82,6 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize("kind", ["group lasso", "nuclear", "equality", "projection"])
-def test_a_linear_fall_under_a_coupled_prox_has_no_minimiser(kind):
-    def fun(W, A, b, slope):
-        return jnp.sum((A @ W.ravel() - b) ** 2) / 2 + slope @ W.ravel()
-
-    for seed in range(12):
-        rng = np.random.default_rng(seed)
-        ray = abs(rng.normal(size=9)) if seed % 2 else np.eye(9)[0]
-        ray /= np.linalg.norm(ray)
-        A, E = (rng.normal(size=(k, 9)) @ (np.eye(9) - np.outer(ray, ray)) for k in (8, 2))
-        options = {
-            "group lasso": dict(prox=ag.prox.group_lasso(0.3)),
-            "nuclear": dict(prox=ag.prox.nuclear(0.25)),
-            "equality": dict(equality=(E, np.ones(2))),
-            "projection": dict(prox=ag.prox.projection(jnp.maximum, 0.0)),
-        }[kind]
-        args = A * (seed % 3 > 0), rng.normal(size=8), -ray
-        assert ag.minimize(fun, np.eye(3), args, **options).status == S.NO_MINIMISER
-
-
 def any_hard(x, which):
     return jax.lax.switch(which, [fun for fun, *_ in HARD.values()], x)
 

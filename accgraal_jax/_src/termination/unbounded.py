@@ -11,7 +11,7 @@ from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.termination.estimate import Estimate
 from accgraal_jax._src.vectors import Vector
 
-# From x, in lengths of the way travelled. The line is judged from halfway: its start may be steeper.
+# From x, in lengths of the way travelled. The start of the line may be steeper than the rest.
 _PLACES = -1, -0.5, 0, 1
 
 
@@ -30,7 +30,7 @@ def is_unbounded(
     )
 
     def is_faint(fall: Array) -> Array:
-        """A faint curvature, such as a raw year's, gains little more than a Jacobi step promises."""
+        """A raw year is faint too, but gains little more than a Jacobi step promises."""
         least = c.NOISE_MARGIN * (promised + eps * abs(start.value))
         return (least < fall) & (fall < faintest * distance)
 
