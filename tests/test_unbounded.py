@@ -80,6 +80,12 @@ def test_masses_that_differ_by_rounding_are_equal():
             assert sol.success and abs(sol.x.mean()) < 3, (seed, entropy)
 
 
+def test_a_search_that_goes_astray_on_a_small_transport_is_no_fall():
+    for seed in range(400):
+        args = transport_between(np.random.default_rng([seed, 5]), 5)
+        assert ag.minimize(transport, np.zeros(5), (*args, 0.01)).success, seed
+
+
 @pytest.mark.parametrize("kind", ["plain", "group lasso", "nuclear", "equality", "projection"])
 def test_a_fall_that_ends_in_a_straight_line(kind):
     def fun(W, A, b, slope, steeper):

@@ -107,7 +107,9 @@ class Review:
         close = found.steady & (jnp.minimum(found.error, found.step) <= tol)
         close |= status == Status.SUCCESS
         slack = jnp.where(close, jnp.finfo(slack.dtype).max, slack)
-        state, outcome = self.method.consider(walk.state, found.end, found.xi, slack=slack)
+        ceiling = steps.Stepper(self.problem, self.method, run.energy).ceiling(walk.state)
+        ceiling = jnp.where(close, jnp.inf, ceiling)
+        state, outcome = self.method.consider(walk.state, found.end, found.xi, ceiling, slack)
         radius = jnp.maximum(
             state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)
         )

@@ -42,8 +42,7 @@ class Stepper:
     def run(self, walk: Walk, going: Callable[[Walk], Array]) -> Walk:
         def loop(walk: Walk, step: Callable[[Walk, Array], Walk], accelerated: bool) -> Walk:
             def body(walk: Walk) -> Walk:
-                size = abs(walk.state.best.value) + abs(walk.state.penalty_value)
-                return step(walk, self._rounding(self.energy + size))
+                return step(walk, self.ceiling(walk.state))
 
             def its_turn(walk: Walk) -> Array:
                 return going(walk) & (walk.state.safeguard.accelerated == accelerated)
@@ -53,6 +52,10 @@ class Stepper:
         if self.method.takes_quasi_newton_steps(walk.state.metric):
             walk = loop(walk, self._quasi_newton, False)
         return loop(walk, self._accelerated if walk.paper is None else self._paper, True)
+
+    def ceiling(self, state: OneCallState) -> Array:
+        """The rise in F's value that may be rounding."""
+        return self._rounding(self.energy + (abs(state.best.value) + abs(state.penalty_value)))
 
     def _rounding(self, size: Array) -> Array:
         return VALUE_ROUNDINGS * self.problem.value_eps * size

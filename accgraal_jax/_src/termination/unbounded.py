@@ -45,7 +45,8 @@ def is_unbounded(
         reach = jnp.maximum(1, vectors.ratio(c.runaway(dtype), vectors.largest(travel), 1.0))
         values, energies, moves = lax.map(look, jnp.append(jnp.array(_PLACES, dtype), reach))
         first, halfway, now, ahead, last = values
-        fall = abs(first - now)
+        # A run that has come to rest above its start has only noise left in its values.
+        fall = jnp.where(found.error <= c.LOOSEST_TOL, abs(first - now), first - now)
         lasts = abs((now - last) / reach - fall) < (1 - c.ONWARD) * fall
         noise = c.SCATTER * (c.SAMPLE_MARGIN * found.noise + c.SCATTER * eps**2)
         straight = halfway - now + noise * energies[0] >= c.STRAIGHT * fall

@@ -62,9 +62,10 @@ def examine(
 
     rounding = c.flat_curvature(nn.dtype, problem.has_hessian) * jnp.sqrt(nn)
     most = c.MOST_NOISE * rounding * (jnp.sqrt(xx) + jnp.sqrt(abs(landing.end.value)))
+    relative = ratio(spread, jnp.sqrt(nn) * jnp.sqrt(xx), 0.0)
     # Noise in different entries partly cancels. The data's own rounding may lean one way in all.
-    bias = c.BIAS * spread * ratio(extent, jnp.sqrt(nn), 1.0)
-    excuse = jnp.minimum(c.SAMPLE_MARGIN * leak + bias, most)
+    bias = jnp.where(relative > c.CANCELS * eps, c.BIAS * ratio(extent, jnp.sqrt(nn), 1.0), 0)
+    excuse = jnp.minimum(c.SAMPLE_MARGIN * (spread + leak) + bias * spread, most)
     off = jnp.maximum(abs(slope), jnp.minimum(spread, most) / c.SAMPLE_MARGIN)
     slopes = flat & ~(abs(unexplained) <= excuse)
     level = jnp.maximum(excuse / c.SAMPLE_MARGIN, c.FOLLOWED * abs(unexplained))
@@ -75,7 +76,7 @@ def examine(
         xi=xi,
         step=vectors.scale(jnp.where(flat, 0, ratio(off, curvature, 0.0)), n),
         slopes=slopes,
-        noise=ratio(spread, jnp.sqrt(nn) * jnp.sqrt(xx), 0.0),
+        noise=relative,
         unique=~flat & (eps * nn <= c.NEARLY_FLAT * curvature),
         evaluations=samples + looks,
     )
