@@ -12,7 +12,7 @@ from accgraal_jax._src.termination.estimate import Estimate
 from accgraal_jax._src.vectors import Vector
 
 # From x, in lengths of the way travelled. The start of the line may be steeper than the rest.
-_PLACES = -1, -0.5, 0, 1
+_PLACES = -1, -0.5, 0, 1, jnp.inf
 
 
 def is_unbounded(
@@ -43,7 +43,7 @@ def is_unbounded(
 
     def falls_on(_: Array) -> Array:
         reach = jnp.maximum(1, vectors.ratio(c.runaway(dtype), vectors.largest(travel), 1.0))
-        values, energies, moves = lax.map(look, jnp.append(jnp.array(_PLACES, dtype), reach))
+        values, energies, moves = lax.map(look, jnp.minimum(jnp.array(_PLACES, dtype), reach))
         first, halfway, now, ahead, last = values
         # A run that has come to rest above its start has only noise left in its values.
         fall = jnp.where(found.error <= c.LOOSEST_TOL, abs(first - now), first - now)
@@ -55,4 +55,4 @@ def is_unbounded(
         return lasts | (is_faint(fall) & straight & goes_on & unblocked)
 
     wanted = found.slopes | is_faint(abs(start.value - end.value))
-    return only_if(wanted, falls_on, wanted), jnp.where(wanted, jnp.int32(len(_PLACES) + 1), 0)
+    return only_if(wanted, falls_on, wanted), jnp.where(wanted, jnp.int32(len(_PLACES)), 0)
