@@ -9,7 +9,7 @@ import pytest
 
 from accgraal_jax._src.newton.work import Work
 from accgraal_jax._src.problem import Problem
-from accgraal_jax._src.termination import noise, recession
+from accgraal_jax._src.termination import noise, tail
 from accgraal_jax._src.termination.estimate import error_scale, estimate
 
 N, TOL = 8, 1e-6
@@ -32,7 +32,7 @@ def examine(x, curvatures, slopes=0 * ONE, barrier=0 * ONE):
     problem = problem_of(fun)
     point, H = problem.expand(x)
     u = jnp.diag(jax.hessian(fun)(x)) ** -0.5
-    return estimate(problem, point, H, u, None, x, jnp.asarray(TOL), jnp.int32(0))
+    return estimate(problem, point, H, u, None, jnp.asarray(TOL), jnp.int32(0))
 
 
 @pytest.mark.parametrize("weakest", [1, 1e-4, 1e-9])
@@ -99,6 +99,4 @@ def test_the_error_scale_follows_the_units():
 )
 def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expected):
     problem, x = problem_of(lambda x: fun(x[0]), 1), jnp.array([50.0])
-    D = abs(jnp.diag(jax.hessian(problem.smooth)(x)))
-    found = recession.is_in_a_tail(problem, problem.evaluate(x), 0 * x, x, D, jnp.asarray(True))
-    assert found[0] == expected
+    assert tail.is_tail(problem, x, x, 0 * x)[0] == expected

@@ -33,6 +33,11 @@ class Problem:
     def is_quadratic(self) -> bool:
         return self.has_hessian and linearisation.is_affine(jax.grad(self.smooth), self.x0)
 
+    @functools.cached_property
+    def is_piecewise_quadratic(self) -> bool:
+        gradient = jax.grad(self.smooth)
+        return self.has_hessian and linearisation.is_piecewise_affine(gradient, self.x0)
+
     def evaluate(self, x: Vector) -> Point:
         value, grad = jax.value_and_grad(self.smooth)(x)
         return Point(x=x, value=value, grad=grad)

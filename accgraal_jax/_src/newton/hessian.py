@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from accgraal_jax._src import vectors
+from accgraal_jax._src.metric import Metric
 from accgraal_jax._src.newton.inversion import flat_pivot
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.vectors import Vector
@@ -16,6 +17,15 @@ from accgraal_jax._src.vectors import Vector
 PROBES = 8
 _MOST_ENTRIES = 2**21  # of the objective's intermediate values, over the columns formed together
 _MOST_ACCELERATOR_ENTRIES = 2**26
+
+
+class Curvature(NamedTuple):
+    """The Hessian at a point."""
+
+    H: Operator
+    diagonal: Vector
+    scaling: Vector  # Jacobi's
+    preconditioner: Metric
 
 
 def matrix(H: Operator, x: Vector, entries: float, is_optional: bool = False) -> Array:
@@ -75,7 +85,7 @@ def estimate_diagonal(H: Operator, scaling: Vector, seed: Array) -> Probed:
         D = jax.tree.map(
             lambda D, Hv, v: jnp.maximum(jnp.where(opens_group, 0, D), abs(Hv / v)), D, Hv, v
         )
-        return draw(count + 1, jax.tree.map(_inverse_root, D, v)), Probed(D, v, Hv)
+        return draw(count + 1, jax.tree.map(inverse_root, D, v)), Probed(D, v, Hv)
 
     start = draw(jnp.int32(0), scaling), Probed.blank(scaling)
     return lax.fori_loop(jnp.int32(0), jnp.int32(PROBES), probe, start)[1]
@@ -96,11 +106,11 @@ def jacobi_scaling(D: Vector, x: Vector, slope: Vector, last: Vector) -> Vector:
     def one(D: Array, slope: Array, last: Array) -> Array:
         linear = abs(slope) / span
         curved = jnp.finfo(D.dtype).eps * linear < D
-        return _inverse_root(jnp.where(curved, D, linear / flat_pivot(D.dtype)), last)
+        return inverse_root(jnp.where(curved, D, linear / flat_pivot(D.dtype)), last)
 
     return jax.tree.map(one, D, slope, last)
 
 
-def _inverse_root(D: Array, otherwise: Array) -> Array:
+def inverse_root(D: Array, otherwise: Array) -> Array:
     limits = jnp.finfo(D.dtype)
     return jnp.where((limits.tiny / limits.eps**0.5 < D) & (jnp.inf > D), lax.rsqrt(D), otherwise)

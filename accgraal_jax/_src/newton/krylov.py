@@ -4,7 +4,6 @@ Unlike conjugate gradients it stays bounded when the right side has a part that 
 and that part is what it leaves over.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -37,7 +36,6 @@ class Task(NamedTuple):
     weights: Vector
     budget: Array  # of products
     euclidean: Array | bool = False  # or else the largest entry
-    preconditioned: Array | bool = True  # or else M only keeps the entries that `start` has
 
 
 class _Iterate(NamedTuple):
@@ -55,7 +53,7 @@ class _Iterate(NamedTuple):
 
 
 def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved:
-    start, weights, budget, euclidean, preconditioned = task
+    start, weights, budget, euclidean = task
     size = vectors.largest(start)
     weights = vectors.scale(size, weights)
 
@@ -73,8 +71,7 @@ def solve(K: Operator, M: Operator, task: Task, flat_curvature: float) -> Solved
         zKz, zz = vectors.sums(lambda z, Kz: (z * Kz, z * z), s.z, Kz)
         beta = ratio(zKz, s.zKz, 0.0)
         p, Kp, p_gain = add_scaled(s.z, beta, s.p), add_scaled(Kz, beta, s.Kp), 1 + beta * s.p_gain
-        kept = jax.tree.map(lambda start, Kp: jnp.where(start == 0, 0, Kp), start, Kp)
-        MKp = vectors.where(preconditioned, M(Kp), kept)
+        MKp = M(Kp)
         alpha = ratio(zKz, vectors.dot(Kp, MKp), jnp.nan)
         # What is left is purified for as long as that goes fast, and takes no long step.
         purifying = (zKz > PURE * flat_curvature * zz) & (beta < PURIFYING)
@@ -121,14 +118,9 @@ def solve_in_turn(
     def split(stacked: Solved) -> list[Solved]:
         return [jax.tree.map(operator.itemgetter(i), stacked) for i in range(len(stages))]
 
-    def prepare(stage: Stage, done: Solved, notes: Any) -> tuple[Task, Any]:
-        task, notes = stage(split(done), notes)
-        return task._replace(preconditioned=follow(task.preconditioned, done.gain)), notes
-
     def turn(number: Array, carry: tuple[Solved, Any]) -> tuple[Solved, Any]:
         done, notes = carry
-        branches = [functools.partial(prepare, stage) for stage in stages]
-        task, notes = lax.switch(number, branches, done, notes)
+        task, notes = lax.switch(number, stages, split(done), notes)
         new = solve(K, M, task, flat_curvature)
         return jax.tree.map(lambda all, new: all.at[number].set(new), done, new), notes
 

@@ -15,7 +15,7 @@ Operator = Callable[[Vector], Vector]
 def has_derivative(function: Operator, x: Vector) -> bool:
     """Whether JAX has a rule. A `custom_vjp` in the way fails only once it is batched or run."""
     try:
-        columns = jax.vmap(lambda x, v: jax.jvp(function, (x,), (v,))[1], (None, 0))
+        columns = jax.vmap(lambda x, v: _derivative(function, x, v), (None, 0))
         jax.eval_shape(lambda x: columns(x, jax.tree.map(lambda x: x[None], x)), x)
     except TypeError, ValueError, NotImplementedError:
         return False
@@ -24,9 +24,21 @@ def has_derivative(function: Operator, x: Vector) -> bool:
 
 def is_affine(function: Operator, x: Vector) -> bool:
     """Whether its derivative, as JAX traces it, makes no use of x."""
-    shared = jax.vmap(lambda x, v: jax.jvp(function, (x,), (v,))[1], (0, None), out_axes=None)
+    return _is_constant(lambda y: _derivative(function, y, x), x)
+
+
+def is_piecewise_affine(function: Operator, x: Vector) -> bool:
+    """Whether its second derivative, as JAX traces it, is zero."""
+    return _is_constant(lambda v: _derivative(lambda y: _derivative(function, y, x), x, v), x)
+
+
+def _derivative(function: Operator, x: Vector, v: Vector) -> Vector:
+    return jax.jvp(function, (x,), (v,))[1]
+
+
+def _is_constant(function: Operator, x: Vector) -> bool:
     try:
-        jax.eval_shape(lambda x: shared(jax.tree.map(lambda x: x[None], x), x), x)
+        jax.eval_shape(jax.vmap(function, out_axes=None), jax.tree.map(lambda x: x[None], x))
     except TypeError, ValueError, NotImplementedError:
         return False
     return True

@@ -9,12 +9,13 @@ from accgraal_jax._src import vectors
 from accgraal_jax._src.method.one_call import OneCall
 from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.newton.hessian import Curvature
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver import steps
 from accgraal_jax._src.solver.schedule import Run, Schedule
 from accgraal_jax._src.solver.solution import Step
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination.decision import Curvature, decide
+from accgraal_jax._src.termination.decision import decide
 from accgraal_jax._src.termination.estimate import error_scale
 from accgraal_jax._src.termination.status import RUNNING, Status
 

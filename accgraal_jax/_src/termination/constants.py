@@ -67,12 +67,14 @@ ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 # No minimiser
 
 COLLAPSE = 0.55  # the share of its digits that an entry's curvature has lost, if it is in a tail
+FADED = 3 / 4  # and a direction's; steps stop with some tens of roundings of it left
+SLOPE_ROUNDINGS = 10  # of the size of x, in each entry of the gradient that keeps its curvature
 AHEAD = 3  # times the way travelled, by which a tail's slope has faded
 FAR = 1000  # and within which any exponential has underflowed or turned
 ONE_SIDED = 10  # a slope along a ray is real, behind x or at it, if it is this much more than noise
 TAIL_DEPTH = 0.85  # the share of the digits by which the slope falls before its decay is judged
 TAIL_SPAN = 0.05  # the share of the way over which it is judged
-TAIL_DECAY = 0.2  # the share of its fall, in the logarithm, that a tail may make there
+TAIL_DECAY = 1 / 4  # the share of its fall, in the logarithm, that a tail may make there
 NEAREST = 1e-30  # the least share of the way at which the slope is sought
 BISECTIONS = 16  # on a logarithmic scale, these place that span to 0.1%
 ENDLESS = {32: 1e-7, 64: 1e-11}  # slope over distance, past which a run need not come to rest

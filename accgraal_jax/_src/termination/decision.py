@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from accgraal_jax._src import vectors
 from accgraal_jax._src.method.segment import Point
-from accgraal_jax._src.metric import Metric
-from accgraal_jax._src.newton.linearisation import Operator
+from accgraal_jax._src.newton.hessian import Curvature
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.states import Patience
 from accgraal_jax._src.termination import constants as c
@@ -18,15 +16,6 @@ from accgraal_jax._src.termination.estimate import Estimate, estimate
 from accgraal_jax._src.termination.status import RUNNING, Status
 from accgraal_jax._src.termination.unbounded import is_unbounded
 from accgraal_jax._src.vectors import Vector
-
-
-class Curvature(NamedTuple):
-    """The Hessian at a point."""
-
-    H: Operator
-    diagonal: Vector
-    scaling: Vector  # Jacobi's
-    preconditioner: Metric
 
 
 class Decision(NamedTuple):
@@ -47,21 +36,9 @@ def decide(
 ) -> Decision:
     """`fell` says whether the steps since the last call made progress of their own."""
     H, D, u, preconditioner = curvature
-    eps = c.eps(tol.dtype)
-    # A warm start may lie in a tail already, and then zero is the better place to look back to.
-    moved, size = vectors.sums(lambda x, x0: (abs(x - x0), abs(x)), point.x, start.x)
-    origin = jax.tree.map(lambda x0: jnp.where(c.NOISE_MARGIN * moved < size, 0, x0), start.x)
-    travel = vectors.sub(point.x, origin)
-
-    lasting = recession.lasting_curvature(start, point, travel, D)
-    curved = jax.tree.map(lambda D, travel: jnp.where(D > 0, travel, 0), lasting, travel)
-    faded = vectors.sub(travel, curved)
-    collapsed = vectors.largest(faded) > 0
     # Rounding may be what has stopped progress, and a mean has less of it.
     tested, samples = noise.averaged(problem, point, patience.idle >= c.IDLE_AT_NOISE, patience.age)
-    found = estimate(
-        problem, tested, H, u, preconditioner, curved, tol, patience.age, samples > 0, collapsed
-    )
+    found = estimate(problem, tested, H, u, preconditioner, tol, patience.age, samples > 0)
 
     progress = fell | (found.error < c.PROGRESS * patience.error)
     still = found.steady & jnp.isfinite(found.error)
@@ -78,24 +55,16 @@ def decide(
     converged |= ~progress & (short | _is_zero(point, found, start.x, D))
     found = degeneracy.free_barely_held(problem, H, found, converged, patience.age)
 
-    def mix(travel: Array, flat_part: Array, D: Array) -> Array:
-        pure = jnp.where(abs(flat_part) > eps**0.5 * abs(travel), flat_part, 0)
-        return jnp.where(D == 0, travel, pure)
-
-    uncurved = jax.tree.map(mix, travel, found.flat_part, lasting)
     # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
+    collapsed = recession.has_collapsed(start, point, D)
     doubtful = jnp.where(
-        converged,
-        vectors.largest(uncurved) > 0,
-        jnp.where(collapsed, ~fell | ~found.steady, stalled & ~found.slopes),
+        collapsed,
+        converged | ~fell | ~found.steady,
+        found.flat & (converged | (stalled & ~found.slopes)),
     )
-    # A tail may lie along the whole way, along its flat part, or along collapsed entries alone.
-    rays = jax.tree.map(lambda *leaves: jnp.stack(leaves), travel, uncurved, faded)
+    tail = recession.search(problem, start, point, curvature, collapsed, doubtful, patience.age)
+    found = found._replace(products=found.products + tail.products)
 
-    def look_along(v: Vector) -> tuple[Array, Array]:
-        return recession.is_in_a_tail(problem, point, origin, v, lasting, doubtful)
-
-    in_tail, evaluations = lax.map(look_along, rays)
     at_rest = converged | (found.flat & ~fell)
     hidden = c.MOST_NOISE * c.flat_curvature(tol.dtype, problem.has_hessian)
     endless = c.ENDLESS[jnp.finfo(tol.dtype).bits] * found.flat.astype(tol.dtype)
@@ -103,8 +72,8 @@ def decide(
     unbounded, looks = is_unbounded(problem, start, found, D, faintest)
 
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
-    status = jnp.where(jnp.any(in_tail) | unbounded, Status.NO_MINIMISER, status)
-    evaluations = jnp.sum(evaluations, dtype=jnp.int32) + found.evaluations + samples + looks
+    status = jnp.where(tail.found | unbounded, Status.NO_MINIMISER, status)
+    evaluations = tail.evaluations + found.evaluations + samples + looks
     return Decision(status.astype(jnp.int32), found, patience, evaluations)
 
 

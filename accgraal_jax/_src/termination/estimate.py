@@ -37,7 +37,6 @@ class Estimate(NamedTuple):
     noise: Array  # of the slope along the weakest direction, over the size of x
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
     surprise: Array  # the norm of the scaled gradient's change that the Hessian does not explain
-    flat_part: Vector  # of `travel`
     scaling: Vector  # of the Newton system
     held: Vector | None
     products: Array
@@ -64,16 +63,13 @@ def estimate(
     H: Operator,
     u: Vector,
     metric: Metric,
-    travel: Vector,
     tol: Array,
     age: Array,
     is_averaged: Array | bool = False,
-    has_collapsed: Array | bool = False,
 ) -> Estimate:
     """`u` is the Jacobi scaling, and `metric` a preconditioner that need not be any good.
 
     If the point's gradient `is_averaged`, the second step, whose gradient is not, overstates noise.
-    `has_collapsed` says that entries without curvature have been left out of `travel`.
     """
     eps, flat_curvature = c.eps(tol.dtype), c.flat_curvature(tol.dtype, problem.has_hessian)
     here = system.at(point, H, problem.penalty, u)
@@ -118,18 +114,11 @@ def estimate(
         task = newton_task(M(landing.rhs), probe, accuracy(probe))
         return task._replace(budget=jnp.where(probe.finished & first.finished, budget, 0)), landing
 
-    def shrink_travel(done: list[Solved], landing: Landing) -> tuple[Task, Landing]:
-        start, wanted = here.free(divide(travel, here.scaling)), done[0].flat
-        task = Task(start, vectors.scale(1 / c.MISS_ODDS, loose), jnp.where(wanted, budget, 0))
-        # M magnifies rounding along flat directions. That matters where what is left must match
-        # the travel of collapsed entries, as in a softmax with one separated class.
-        return task._replace(preconditioned=jnp.logical_not(has_collapsed)), landing
-
-    stages = shrink_random, first_step, second_step, shrink_travel
+    stages = shrink_random, first_step, second_step
     blank = Landing.blank(point, problem.penalty)
     solves, landing = krylov.solve_in_turn(here.K, M, stages, blank, flat_curvature)
-    probe, first, second, receding = solves
-    weak = weakest.examine(problem, here, M, landing, solves[:3], accuracy(probe), age)
+    probe, first, second = solves
+    weak = weakest.examine(problem, here, M, landing, solves, accuracy(probe), age)
 
     def length(step: Solved, offset: Vector, weights: Vector) -> Array:
         unsolved = jnp.where(step.flat, 0, probe.gain)
@@ -153,7 +142,6 @@ def estimate(
     finished = probe.finished & first.finished & second.finished
     known = finished & ~weak.slopes & jnp.isfinite(landing.end.value + error)
     unexplained = vectors.sub(vectors.sub(here.rhs, first.image), landing.rhs)
-    flat_part = mul(here.scaling, receding.left)
     return Estimate(
         end=weak.end,
         xi=weak.xi,
@@ -165,7 +153,6 @@ def estimate(
         noise=weak.noise,
         steady=landing.steady,
         surprise=vectors.norm1(unexplained),
-        flat_part=jax.tree.map(lambda v: jnp.where(receding.flat, v, 0), flat_part),
         scaling=here.scaling,
         held=here.held,
         products=sum(solve.products for solve in solves) + landing.products + looks + 1,

@@ -1,109 +1,118 @@
 """Whether a run has come to rest only because f's fall was lost in rounding.
 
-Along a flat direction f may be level both ways, as with dummy variables. It may rise at a
-definite place behind x, as a hinge does. Or its slope may have faded gradually, as with separated
-classes, and then there is no minimiser.
+Separated classes do that. The run has then travelled along a direction of recession, in which f
+has lost the curvature that it once had. It is found here, and `tail` looks along it.
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.method.penalty import Separable
+from accgraal_jax._src.control import follow, only_if
 from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.newton import hessian, krylov, system
+from accgraal_jax._src.newton.hessian import Curvature
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.vectors import Vector
+from accgraal_jax._src.termination.tail import is_tail, unless_blocked
+from accgraal_jax._src.vectors import Vector, divide, largest, mul
 
 
-def lasting_curvature(start: Point, point: Point, travel: Vector, D: Vector) -> Vector:
-    """The Hessian's diagonal D, or zero where it has collapsed, which the Jacobi scaling hides."""
+def has_collapsed(start: Point, point: Point, D: Vector) -> Array:
+    """Whether an entry has lost its curvature D on the way, which the Jacobi scaling hides."""
     eps, fall = c.eps(point.value.dtype), abs(start.value - point.value)
 
-    def one(D: Array, travel: Array, g0: Array) -> Array:
+    def lost(D: Array, travel: Array, g0: Array) -> Array:
         # With its first slope, an entry would go much further now, and gain more than f has.
         further = D * abs(travel) <= eps**c.COLLAPSE * abs(g0)
-        return jnp.where(further & (c.ONE_SIDED * jnp.sqrt(D) * jnp.sqrt(fall) <= abs(g0)), 0, D)
+        gains = c.ONE_SIDED * jnp.sqrt(D) * jnp.sqrt(fall) <= abs(g0)
+        return jnp.where(further & gains, travel, 0)
 
-    return jax.tree.map(one, D, travel, start.grad)
+    travel = vectors.sub(point.x, start.x)
+    return largest(jax.tree.map(lost, D, travel, start.grad)) > 0
 
 
-def is_in_a_tail(
+class Search(NamedTuple):
+    found: Array
+    evaluations: Array
+    products: Array
+
+
+def search(
+    problem: Problem,
+    start: Point,
+    point: Point,
+    curvature: Curvature,
+    collapsed: Array,
+    wanted: Array,
+    age: Array,
+) -> Search:
+    """Look back to the start, and then to zero: a warm start may lie in the tail already."""
+
+    def look(carry: tuple[Array, Search]) -> tuple[Array, Search]:
+        turn, total = carry
+        origin = vectors.scale(1 - turn.astype(point.value.dtype), start.x)
+        new = _search_from(origin, problem, point, curvature, collapsed, age)
+        return turn + 1, jax.tree.map(jnp.add, total, new)
+
+    def going(carry: tuple[Array, Search]) -> Array:
+        return wanted & ~carry[1].found & (carry[0] <= (largest(start.x) > 0))
+
+    none = jnp.int32(0)
+    blank = follow((none, Search(none > 0, none, none)), wanted)
+    if problem.is_piecewise_quadratic:  # it attains any finite infimum, by Frank and Wolfe
+        return blank[1]
+    return lax.while_loop(going, look, blank)[1]
+
+
+def _search_from(
+    origin: Vector,
     problem: Problem,
     point: Point,
-    origin: Vector,
-    v: Vector,
-    D: Vector,
-    wanted: Array,
-) -> tuple[Array, Array]:
-    """Look along the ray x + tv, from about `origin`. Also returns the evaluations made.
+    curvature: Curvature,
+    collapsed: Array,
+    age: Array,
+) -> Search:
+    """Along the flat part of the way travelled, and along its collapsed entries, which is exact."""
+    H, D, u, metric = curvature
+    flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
+    travel = unless_blocked(problem.penalty, vectors.sub(point.x, origin))
 
-    Entries that keep their curvature D make the ray inexact, so that a faint rise ahead must be
-    excused. But beside a steep descent a real rise would pass for faint, so the descent along such
-    a ray must die out: be lost in rounding at x, or underflow far ahead.
-    """
-    penalty, eps = problem.penalty, c.eps(point.value.dtype)
-    if isinstance(penalty, Separable):  # a minimiser lies before a bound, or before L1 takes over
-        v = jax.tree.map(_unless_blocked, v, penalty.l1, penalty.lower, penalty.upper)
-    elif penalty is not None:
-        far = vectors.add_scaled(point.x, c.ONE_SIDED**2, v)
-        nearest = penalty.project(far)
-        stays = vectors.norm1(vectors.sub(nearest, far)) <= vectors.norm1(v)
-        rise = penalty.value(nearest) - penalty.value(point.x)
-        wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(point.x))
-    base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(point.x, origin), v))
-    vv, xx, slope = vectors.sums(
-        lambda v, x, D, g: (D * v * v, D * x * x, g * v), v, point.x, D, point.grad
+    def first_scaling(u: Vector) -> Vector:
+        """Jacobi's at the origin, in which a collapsed entry is flat."""
+        guess = jax.tree.map(jnp.ones_like, u)
+        first = hessian.estimate_diagonal(problem.expand(origin)[1], guess, 16 * age).diagonal
+        return jax.tree.map(hessian.inverse_root, first, u)
+
+    u = only_if(collapsed, first_scaling, u)
+    here = system.at(point, H, problem.penalty, u)
+    learned = here._replace(held=None).preconditioner(metric)
+
+    def M(r: Vector) -> Vector:
+        """The metric takes a collapsed entry for curved."""
+        moving = jax.tree.map(lambda v: (v != 0).astype(v.dtype), travel)
+        r = mul(moving, r)
+        return vectors.where(collapsed, r, mul(moving, learned(r)))
+
+    # The flat part is what the shortest solution of Kw = K·way leaves out.
+    way = here.free(divide(travel, here.scaling))
+    weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat * largest(way))), way)
+    task = krylov.Task(M(here.K(way)), weights, c.budget(age))
+    curved = krylov.solve(here.K, M, task, flat**c.FADED)
+    flat_part = mul(here.scaling, here.free(vectors.sub(way, curved.solution)))
+
+    span = largest(divide(point.x, u))
+    noise = jax.tree.map(
+        lambda D, u: c.SLOPE_ROUNDINGS * flat * span * jnp.minimum(D * u, 1 / u), D, u
     )
-    flat = c.NOISE_MARGIN * c.flat_curvature(vv.dtype, problem.has_hessian)
-    vx = jnp.sqrt(vv) * jnp.sqrt(xx)
-    rounding, excused = flat * (vv + vx), flat * vv + c.SCATTER * eps * vx
-    wanted &= vectors.largest(v) > 0
 
-    def descent(t: Array) -> Array:
-        x = vectors.add_scaled(base, t, v)
-        there = problem.evaluate(x if penalty is None else penalty.project(x))
-        return jnp.where(there.value == jnp.inf, -jnp.inf, -vectors.dot(v, there.grad))
+    def both(travel: Array, flat_part: Array, D: Array, u: Array) -> Array:
+        return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
 
-    def level(behind: Array) -> Array:
-        return jnp.maximum(behind * eps**c.TAIL_DEPTH, rounding)
-
-    # In turn: the descent ahead, behind and far ahead, bisection for where it is down to `level`,
-    # and the descent a little before that.
-    last = 3 + c.BISECTIONS
-
-    def look(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, seen, low, high = carry
-        middle = jnp.where(count == last, (1 - c.TAIL_SPAN) * low, jnp.sqrt(low) * jnp.sqrt(high))
-        t = jnp.where(count == 1, 0, jnp.where(count == 2, c.FAR, middle))
-        found = descent(jnp.where(count == 0, c.AHEAD, t))
-        steep = found >= level(seen[1])
-        return (
-            count + 1,
-            jnp.where(jnp.arange(4, dtype=count.dtype) == jnp.minimum(count, 3), found, seen),
-            jnp.where((count >= 3) & steep, middle, low),
-            jnp.where((count >= 3) & ~steep, middle, high),
-        )
-
-    def going(carry: tuple[Array, ...]) -> Array:
-        count, (ahead, behind, far, _) = carry[:2]
-        dies_out = (-slope <= c.ONE_SIDED * rounding) | (far == 0)
-        never_rises = (ahead >= -excused) & jnp.where(vv == 0, ~(far < 0), dies_out)
-        fades = (ahead <= level(behind)) & (behind > c.ONE_SIDED * rounding)
-        return wanted & (count <= last) & never_rises & ((count < 2) | fades)
-
-    zero = jnp.zeros_like(vv)
-    start: tuple[Array, ...] = (
-        zero.astype(jnp.int32),
-        jnp.tile(zero, 4),
-        zero + c.NEAREST,
-        zero + c.AHEAD,
-    )
-    count, (_, behind, _, before), _, _ = lax.while_loop(going, look, start)
-    edge = level(behind)
-    return (count > last) & (before / edge <= (behind / edge) ** c.TAIL_DECAY), count
-
-
-def _unless_blocked(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
-    return jnp.where((l1 > 0) | jnp.isfinite(jnp.where(v > 0, upper, lower)), 0, v)
+    rays = jax.tree.map(both, travel, flat_part, D, u)
+    found, evaluations = lax.map(lambda v: is_tail(problem, point.x, v, noise), rays)
+    products = curved.products + 1 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
+    return Search(jnp.any(found), jnp.sum(evaluations, dtype=jnp.int32), products)

@@ -1,0 +1,87 @@
+"""Whether f falls along a ray to a value that it never attains.
+
+Along a flat direction f may be level both ways, as with dummy variables. It may rise at a
+definite place behind x, as a hinge does. Or its slope may have faded gradually, as with separated
+classes, and then there is no minimiser.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from accgraal_jax._src import vectors
+from accgraal_jax._src.method.penalty import Coupled, Penalty, Separable
+from accgraal_jax._src.problem import Problem
+from accgraal_jax._src.termination import constants as c
+from accgraal_jax._src.vectors import Vector
+
+
+def is_tail(problem: Problem, x: Vector, v: Vector, noise: Vector) -> tuple[Array, Array]:
+    """Look along the ray from x - v through x, where the gradient has so much `noise`.
+
+    Also returns the evaluations made.
+    """
+    penalty, eps = problem.penalty, c.eps(vectors.real_dtype(x))
+    v = unless_blocked(penalty, v)
+    wanted = vectors.largest(v) > 0
+    if isinstance(penalty, Coupled):
+        far = vectors.add_scaled(x, c.ONE_SIDED**2, v)
+        nearest = penalty.project(far)
+        stays = vectors.norm1(vectors.sub(nearest, far)) <= vectors.norm1(v)
+        rise = penalty.value(nearest) - penalty.value(x)
+        wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(x))
+    base = vectors.sub(x, v)
+    rounding = vectors.norm1(vectors.mul(v, noise))
+
+    def descent(t: Array) -> Array:
+        z = vectors.add_scaled(base, t, v)
+        there = problem.evaluate(z if penalty is None else penalty.project(z))
+        return jnp.where(there.value == jnp.inf, -jnp.inf, -vectors.dot(v, there.grad))
+
+    def level(behind: Array) -> Array:
+        return jnp.maximum(behind * eps**c.TAIL_DEPTH, rounding)
+
+    # In turn: the descent ahead, behind and far ahead, bisection for where it is down to `level`,
+    # and the descent a little before that.
+    last = 3 + c.BISECTIONS
+
+    def look(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, seen, low, high = carry
+        middle = jnp.where(count == last, (1 - c.TAIL_SPAN) * low, jnp.sqrt(low) * jnp.sqrt(high))
+        t = jnp.where(count == 1, 0, jnp.where(count == 2, c.FAR, middle))
+        found = descent(jnp.where(count == 0, c.AHEAD, t))
+        steep = found >= level(seen[1])
+        return (
+            count + 1,
+            jnp.where(jnp.arange(4, dtype=count.dtype) == jnp.minimum(count, 3), found, seen),
+            jnp.where((count >= 3) & steep, middle, low),
+            jnp.where((count >= 3) & ~steep, middle, high),
+        )
+
+    def going(carry: tuple[Array, ...]) -> Array:
+        count, (ahead, behind, far, _) = carry[:2]
+        never_rises = jnp.fmin(ahead, far) >= -c.NOISE_MARGIN * rounding
+        fades = (ahead <= level(behind)) & (behind > c.ONE_SIDED * rounding)
+        return wanted & (count <= last) & never_rises & ((count < 2) | fades)
+
+    zero = jnp.zeros_like(rounding)
+    start: tuple[Array, ...] = (
+        zero.astype(jnp.int32),
+        jnp.tile(zero, 4),
+        zero + c.NEAREST,
+        zero + c.AHEAD,
+    )
+    count, (_, behind, _, before), _, _ = lax.while_loop(going, look, start)
+    edge = level(behind)
+    return (count > last) & (before / edge <= (behind / edge) ** c.TAIL_DECAY), count
+
+
+def unless_blocked(penalty: Penalty | None, v: Vector) -> Vector:
+    """v without the entries that a bound or an L1 term would stop."""
+
+    def one(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
+        return jnp.where((l1 > 0) | jnp.isfinite(jnp.where(v > 0, upper, lower)), 0, v)
+
+    if isinstance(penalty, Separable):
+        return jax.tree.map(one, v, penalty.l1, penalty.lower, penalty.upper)
+    return v
