@@ -81,33 +81,35 @@ def _search_from(
     flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
     travel = unless_blocked(problem.penalty, vectors.sub(point.x, origin))
 
+    there, first_H = problem.expand(origin)
+
     def first_scaling(u: Vector) -> Vector:
         """Jacobi's at the origin, in which a collapsed entry is flat."""
         guess = jax.tree.map(jnp.ones_like, u)
-        first = hessian.estimate_diagonal(problem.expand(origin)[1], guess, 16 * age).diagonal
+        first = hessian.estimate_diagonal(first_H, guess, 16 * age).diagonal
         return jax.tree.map(hessian.inverse_root, first, u)
 
     u = only_if(collapsed, first_scaling, u)
     here = system.at(point, H, problem.penalty, u)
+    way = here.free(divide(travel, here.scaling))
+    moving = jax.tree.map(lambda v: (v != 0).astype(v.dtype), travel)
     learned = here._replace(held=None).preconditioner(metric)
+    # A metric that has learned the faded curvature would take it for real.
+    step = mul(moving, learned(mul(moving, mul(here.scaling, there.grad))))
+    helps = largest(step) <= c.ONE_SIDED * largest(way)
 
     def M(r: Vector) -> Vector:
-        """The metric takes a collapsed entry for curved."""
-        moving = jax.tree.map(lambda v: (v != 0).astype(v.dtype), travel)
         r = mul(moving, r)
-        return vectors.where(collapsed, r, mul(moving, learned(r)))
+        return vectors.where(helps, mul(moving, learned(r)), r)
 
     # The flat part is what the shortest solution of Kw = K·way leaves out.
-    way = here.free(divide(travel, here.scaling))
     weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat * largest(way))), way)
     task = krylov.Task(M(here.K(way)), weights, c.budget(age))
     curved = krylov.solve(here.K, M, task, flat**c.FADED)
     flat_part = mul(here.scaling, here.free(vectors.sub(way, curved.solution)))
 
-    span = largest(divide(point.x, u))
-    noise = jax.tree.map(
-        lambda D, u: c.SLOPE_ROUNDINGS * flat * span * jnp.minimum(D * u, 1 / u), D, u
-    )
+    rounding = c.SLOPE_ROUNDINGS * flat * largest(divide(point.x, u))
+    noise = jax.tree.map(lambda D, u: rounding * jnp.minimum(D * u, 1 / u), D, u)
 
     def both(travel: Array, flat_part: Array, D: Array, u: Array) -> Array:
         return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
@@ -115,4 +117,4 @@ def _search_from(
     rays = jax.tree.map(both, travel, flat_part, D, u)
     found, evaluations = lax.map(lambda v: is_tail(problem, point.x, v, noise), rays)
     products = curved.products + 1 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
-    return Search(jnp.any(found), jnp.sum(evaluations, dtype=jnp.int32), products)
+    return Search(jnp.any(found), 1 + jnp.sum(evaluations, dtype=jnp.int32), products)
