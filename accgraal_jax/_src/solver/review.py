@@ -117,7 +117,7 @@ class Review:
         state = state.replace(trust=state.trust.replace(radius=radius))
         # Newton steps go on while they work. Otherwise a costly test is not repeated at once.
         pause = jnp.minimum(found.products // 2, c.SHORTEST_ROUND + patience.age // 2)
-        works = outcome.accepted & (close | (state.residual < c.PROGRESS * walk.state.residual))
+        works = outcome.accepted & (close | found.contracts)
         tested = run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             awaits_test=jnp.zeros_like(fell),

@@ -36,6 +36,7 @@ class Estimate(NamedTuple):
     slopes: Array  # whether f has a real slope along such a direction
     noise: Array  # of the slope along the weakest direction, over the size of x
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
+    contracts: Array  # whether the step cuts the Newton decrement
     surprise: Array  # the norm of the scaled gradient's change that the Hessian does not explain
     scaling: Vector  # of the Newton system
     held: Vector | None
@@ -141,6 +142,10 @@ def estimate(
     error, step = jnp.maximum(error, hidden), jnp.maximum(step, hidden)
     finished = probe.finished & first.finished & second.finished
     known = finished & ~weak.slopes & jnp.isfinite(landing.end.value + error)
+    decrements = vectors.sums(
+        lambda r0, z0, r1, z1: (r0 * z0, r1 * z1),
+        *(here.rhs, first.solution, landing.rhs, second.solution),
+    )
     unexplained = vectors.sub(vectors.sub(here.rhs, first.image), landing.rhs)
     return Estimate(
         end=weak.end,
@@ -152,6 +157,7 @@ def estimate(
         slopes=weak.slopes,
         noise=weak.noise,
         steady=landing.steady,
+        contracts=decrements[1] < c.PROGRESS * decrements[0],
         surprise=vectors.norm1(unexplained),
         scaling=here.scaling,
         held=here.held,

@@ -103,7 +103,7 @@ def _search_from(
         return vectors.where(helps, mul(moving, learned(r)), r)
 
     # The flat part is what the shortest solution of Kw = K·way leaves out.
-    weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat * largest(way))), way)
+    weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat**c.FADED * largest(way))), way)
     task = krylov.Task(M(here.K(way)), weights, c.budget(age))
     curved = krylov.solve(here.K, M, task, flat**c.FADED)
     flat_part = mul(here.scaling, here.free(vectors.sub(way, curved.solution)))
