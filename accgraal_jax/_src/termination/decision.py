@@ -60,7 +60,7 @@ def decide(
     doubtful = jnp.where(
         collapsed,
         converged | ~fell | ~found.steady,
-        ~found.unique & (converged | (stalled & ~found.slopes)),
+        ~found.unique & (converged | stalled),
     )
     tail = recession.search(problem, start, point, curvature, collapsed, doubtful, patience.age)
     found = found._replace(products=found.products + tail.products)

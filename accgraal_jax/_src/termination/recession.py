@@ -12,12 +12,13 @@ from jax import Array, lax
 
 from accgraal_jax._src import vectors
 from accgraal_jax._src.control import follow, only_if
+from accgraal_jax._src.method.penalty import Penalty, Separable
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.newton import hessian, krylov, system
 from accgraal_jax._src.newton.hessian import Curvature
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
-from accgraal_jax._src.termination.tail import is_tail, unless_blocked
+from accgraal_jax._src.termination.tail import is_tail
 from accgraal_jax._src.vectors import Vector, divide, largest, mul
 
 
@@ -79,7 +80,7 @@ def _search_from(
     """Along the flat part of the way travelled, and along its collapsed entries, which is exact."""
     H, D, u, metric = curvature
     flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
-    travel = unless_blocked(problem.penalty, vectors.sub(point.x, origin))
+    travel = _unless_blocked(problem.penalty, vectors.sub(point.x, origin))
 
     there, first_H = problem.expand(origin)
 
@@ -103,18 +104,38 @@ def _search_from(
         return vectors.where(helps, mul(moving, learned(r)), r)
 
     # The flat part is what the shortest solution of Kw = K·way leaves out.
-    weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat**c.FADED * largest(way))), way)
+    weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat * largest(way))), way)
     task = krylov.Task(M(here.K(way)), weights, c.budget(age))
     curved = krylov.solve(here.K, M, task, flat**c.FADED)
     flat_part = mul(here.scaling, here.free(vectors.sub(way, curved.solution)))
+    flat_part = _unless_blocked(problem.penalty, flat_part)
 
-    rounding = c.SLOPE_ROUNDINGS * flat * largest(divide(point.x, u))
-    noise = jax.tree.map(lambda D, u: rounding * jnp.minimum(D * u, 1 / u), D, u)
+    terms, residual = (
+        H(mul(vectors.random_signs(u, 16 * age), point.x)),
+        divide(here.rhs, here.scaling),
+    )
+
+    def look_along(v: Vector) -> tuple[Array, Array]:
+        # High on an exponential a real rise would pass for noise, so x must have come to rest.
+        size = vectors.norm(mul(v, terms))
+        rests = vectors.norm(mul(v, residual)) < flat**0.5 * size
+        return is_tail(problem, point.x, v, jnp.where(rests, c.SLOPE_ROUNDINGS * flat * size, 0))
 
     def both(travel: Array, flat_part: Array, D: Array, u: Array) -> Array:
         return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
 
     rays = jax.tree.map(both, travel, flat_part, D, u)
-    found, evaluations = lax.map(lambda v: is_tail(problem, point.x, v, noise), rays)
-    products = curved.products + 1 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
+    found, evaluations = lax.map(look_along, rays)
+    products = curved.products + 2 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
     return Search(jnp.any(found), 1 + jnp.sum(evaluations, dtype=jnp.int32), products)
+
+
+def _unless_blocked(penalty: Penalty | None, v: Vector) -> Vector:
+    """v without the entries that a bound or an L1 term would stop."""
+
+    def one(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
+        return jnp.where((l1 > 0) | jnp.isfinite(jnp.where(v > 0, upper, lower)), 0, v)
+
+    if isinstance(penalty, Separable):
+        return jax.tree.map(one, v, penalty.l1, penalty.lower, penalty.upper)
+    return v

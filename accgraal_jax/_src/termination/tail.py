@@ -5,24 +5,22 @@ definite place behind x, as a hinge does. Or its slope may have faded gradually,
 classes, and then there is no minimiser.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from accgraal_jax._src import vectors
-from accgraal_jax._src.method.penalty import Coupled, Penalty, Separable
+from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.vectors import Vector
 
 
-def is_tail(problem: Problem, x: Vector, v: Vector, noise: Vector) -> tuple[Array, Array]:
-    """Look along the ray from x - v through x, where the gradient has so much `noise`.
+def is_tail(problem: Problem, x: Vector, v: Vector, rounding: Array) -> tuple[Array, Array]:
+    """Look along the ray from x - v through x, where its slope has so much `rounding`.
 
     Also returns the evaluations made.
     """
     penalty, eps = problem.penalty, c.eps(vectors.real_dtype(x))
-    v = unless_blocked(penalty, v)
     wanted = vectors.largest(v) > 0
     if isinstance(penalty, Coupled):
         far = vectors.add_scaled(x, c.ONE_SIDED**2, v)
@@ -31,7 +29,6 @@ def is_tail(problem: Problem, x: Vector, v: Vector, noise: Vector) -> tuple[Arra
         rise = penalty.value(nearest) - penalty.value(x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(x))
     base = vectors.sub(x, v)
-    rounding = vectors.norm1(vectors.mul(v, noise))
 
     def descent(t: Array) -> Array:
         z = vectors.add_scaled(base, t, v)
@@ -60,8 +57,10 @@ def is_tail(problem: Problem, x: Vector, v: Vector, noise: Vector) -> tuple[Arra
 
     def going(carry: tuple[Array, ...]) -> Array:
         count, (ahead, behind, far, _) = carry[:2]
-        never_rises = jnp.fmin(ahead, far) >= -c.NOISE_MARGIN * rounding
-        fades = (ahead <= level(behind)) & (behind > c.ONE_SIDED * rounding)
+        never_rises = (ahead >= -c.ONE_SIDED * rounding) & ~(
+            abs(far) > c.FAR * rounding + c.ONE_SIDED * jnp.where(far > 0, abs(ahead), 0) / c.FAR
+        )
+        fades = (ahead <= level(behind)) & (behind > c.MOST_NOISE * rounding)
         return wanted & (count <= last) & never_rises & ((count < 2) | fades)
 
     zero = jnp.zeros_like(rounding)
@@ -74,14 +73,3 @@ def is_tail(problem: Problem, x: Vector, v: Vector, noise: Vector) -> tuple[Arra
     count, (_, behind, _, before), _, _ = lax.while_loop(going, look, start)
     edge = level(behind)
     return (count > last) & (before / edge <= (behind / edge) ** c.TAIL_DECAY), count
-
-
-def unless_blocked(penalty: Penalty | None, v: Vector) -> Vector:
-    """v without the entries that a bound or an L1 term would stop."""
-
-    def one(v: Array, l1: Array, lower: Array, upper: Array) -> Array:
-        return jnp.where((l1 > 0) | jnp.isfinite(jnp.where(v > 0, upper, lower)), 0, v)
-
-    if isinstance(penalty, Separable):
-        return jax.tree.map(one, v, penalty.l1, penalty.lower, penalty.upper)
-    return v
