@@ -57,11 +57,8 @@ def decide(
 
     # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
     collapsed = recession.has_collapsed(start, point, D)
-    doubtful = jnp.where(
-        collapsed,
-        converged | ~fell | ~found.steady,
-        ~found.unique & (converged | stalled),
-    )
+    ended = ~found.unique & (converged | stalled)
+    doubtful = jnp.where(collapsed, converged | ~fell | ~found.steady, ended)
     tail = recession.search(problem, start, point, curvature, collapsed, doubtful, patience.age)
     found = found._replace(products=found.products + tail.products)
 

@@ -142,10 +142,7 @@ def estimate(
     error, step = jnp.maximum(error, hidden), jnp.maximum(step, hidden)
     finished = probe.finished & first.finished & second.finished
     known = finished & ~weak.slopes & jnp.isfinite(landing.end.value + error)
-    decrements = vectors.sums(
-        lambda r0, z0, r1, z1: (r0 * z0, r1 * z1),
-        *(here.rhs, first.solution, landing.rhs, second.solution),
-    )
+    decrements = vectors.dot(here.rhs, first.solution), vectors.dot(landing.rhs, second.solution)
     unexplained = vectors.sub(vectors.sub(here.rhs, first.image), landing.rhs)
     return Estimate(
         end=weak.end,

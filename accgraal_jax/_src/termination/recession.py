@@ -14,8 +14,10 @@ from accgraal_jax._src import vectors
 from accgraal_jax._src.control import follow, only_if
 from accgraal_jax._src.method.penalty import Penalty, Separable
 from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.metric import Metric
 from accgraal_jax._src.newton import hessian, krylov, system
 from accgraal_jax._src.newton.hessian import Curvature
+from accgraal_jax._src.newton.system import NewtonSystem
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.termination.tail import is_tail
@@ -81,53 +83,53 @@ def _search_from(
     H, D, u, metric = curvature
     flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
     travel = _unless_blocked(problem.penalty, vectors.sub(point.x, origin))
-
-    there, first_H = problem.expand(origin)
+    first, first_H = problem.expand(origin)
 
     def first_scaling(u: Vector) -> Vector:
         """Jacobi's at the origin, in which a collapsed entry is flat."""
         guess = jax.tree.map(jnp.ones_like, u)
-        first = hessian.estimate_diagonal(first_H, guess, 16 * age).diagonal
-        return jax.tree.map(hessian.inverse_root, first, u)
+        diagonal = hessian.estimate_diagonal(first_H, guess, 16 * age).diagonal
+        return jax.tree.map(hessian.inverse_root, diagonal, u)
 
     u = only_if(collapsed, first_scaling, u)
     here = system.at(point, H, problem.penalty, u)
-    way = here.free(divide(travel, here.scaling))
-    moving = jax.tree.map(lambda v: (v != 0).astype(v.dtype), travel)
+    flat_part, products = _flat_part(here, metric, travel, first.grad, flat, c.budget(age))
+
+    def both(travel: Array, flat_part: Array, D: Array, u: Array) -> Array:
+        return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
+
+    rays = jax.tree.map(both, travel, _unless_blocked(problem.penalty, flat_part), D, u)
+    terms = H(mul(vectors.random_signs(u, 16 * age), point.x))  # those that cancel in the gradient
+
+    def look_along(v: Vector) -> tuple[Array, Array]:
+        # High on an exponential a real rise would pass for noise, so x must have come to rest.
+        size = vectors.norm(mul(v, terms))
+        rests = vectors.norm(mul(v, divide(here.rhs, here.scaling))) < flat**0.5 * size
+        return is_tail(problem, point.x, v, jnp.where(rests, c.SLOPE_ROUNDINGS * flat * size, 0))
+
+    found, evaluations = lax.map(look_along, rays)
+    products += 1 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
+    return Search(jnp.any(found), 1 + jnp.sum(evaluations, dtype=jnp.int32), products)
+
+
+def _flat_part(
+    here: NewtonSystem, metric: Metric, v: Vector, first_slope: Vector, flat: float, budget: Array
+) -> tuple[Vector, Array]:
+    """What the shortest solution of Kw = Kv leaves out of v, and the products made."""
+    way = here.free(divide(v, here.scaling))
+    moving = jax.tree.map(lambda v: (v != 0).astype(v.dtype), v)
     learned = here._replace(held=None).preconditioner(metric)
-    # A metric that has learned the faded curvature would take it for real.
-    step = mul(moving, learned(mul(moving, mul(here.scaling, there.grad))))
+    # A metric that has learned the faded curvature would take it for real, and would go far.
+    step = mul(moving, learned(mul(moving, mul(here.scaling, first_slope))))
     helps = largest(step) <= c.ONE_SIDED * largest(way)
 
     def M(r: Vector) -> Vector:
         r = mul(moving, r)
         return vectors.where(helps, mul(moving, learned(r)), r)
 
-    # The flat part is what the shortest solution of Kw = K·way leaves out.
     weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat * largest(way))), way)
-    task = krylov.Task(M(here.K(way)), weights, c.budget(age))
-    curved = krylov.solve(here.K, M, task, flat**c.FADED)
-    flat_part = mul(here.scaling, here.free(vectors.sub(way, curved.solution)))
-    flat_part = _unless_blocked(problem.penalty, flat_part)
-
-    terms, residual = (
-        H(mul(vectors.random_signs(u, 16 * age), point.x)),
-        divide(here.rhs, here.scaling),
-    )
-
-    def look_along(v: Vector) -> tuple[Array, Array]:
-        # High on an exponential a real rise would pass for noise, so x must have come to rest.
-        size = vectors.norm(mul(v, terms))
-        rests = vectors.norm(mul(v, residual)) < flat**0.5 * size
-        return is_tail(problem, point.x, v, jnp.where(rests, c.SLOPE_ROUNDINGS * flat * size, 0))
-
-    def both(travel: Array, flat_part: Array, D: Array, u: Array) -> Array:
-        return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
-
-    rays = jax.tree.map(both, travel, flat_part, D, u)
-    found, evaluations = lax.map(look_along, rays)
-    products = curved.products + 2 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
-    return Search(jnp.any(found), 1 + jnp.sum(evaluations, dtype=jnp.int32), products)
+    curved = krylov.solve(here.K, M, krylov.Task(M(here.K(way)), weights, budget), flat**c.FADED)
+    return mul(here.scaling, here.free(vectors.sub(way, curved.solution))), curved.products + 1
 
 
 def _unless_blocked(penalty: Penalty | None, v: Vector) -> Vector:

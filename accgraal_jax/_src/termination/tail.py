@@ -57,11 +57,11 @@ def is_tail(problem: Problem, x: Vector, v: Vector, rounding: Array) -> tuple[Ar
 
     def going(carry: tuple[Array, ...]) -> Array:
         count, (ahead, behind, far, _) = carry[:2]
-        never_rises = (ahead >= -c.ONE_SIDED * rounding) & ~(
-            abs(far) > c.FAR * rounding + c.ONE_SIDED * jnp.where(far > 0, abs(ahead), 0) / c.FAR
-        )
+        # Noise grows with the distance, and a descent that dies out falls at least as its inverse.
+        left = c.ONE_SIDED / c.FAR * jnp.where(far > 0, abs(ahead), 0)
+        levels_off = (ahead >= -c.ONE_SIDED * rounding) & ~(abs(far) > c.FAR * rounding + left)
         fades = (ahead <= level(behind)) & (behind > c.MOST_NOISE * rounding)
-        return wanted & (count <= last) & never_rises & ((count < 2) | fades)
+        return wanted & (count <= last) & levels_off & ((count < 2) | fades)
 
     zero = jnp.zeros_like(rounding)
     start: tuple[Array, ...] = (
