@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from accgraal_jax._src.newton.work import Work
@@ -99,4 +100,19 @@ def test_the_error_scale_follows_the_units():
 )
 def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expected):
     problem, x = problem_of(lambda x: fun(x[0]), 1), jnp.array([50.0])
-    assert tail.is_tail(problem, x, x, 0 * x)[0] == expected
+    assert tail.is_tail(problem, x, x, jnp.zeros(()))[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (jnp.square, True),
+        (optax.huber_loss, True),
+        (lambda z: jax.nn.relu(1 - z) ** 2, True),
+        (lambda z: jax.nn.relu(1 - z) ** 3, False),
+        (jax.nn.softplus, False),
+        (lambda z: jnp.where(z > 0, z**2, jnp.exp(z)), False),
+    ],
+)
+def test_only_a_piecewise_quadratic_is_spared_the_search_for_a_tail(loss, expected):
+    assert problem_of(lambda x: jnp.sum(loss(Q @ x))).is_piecewise_quadratic == expected

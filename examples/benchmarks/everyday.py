@@ -92,7 +92,7 @@ def design(rng: np.random.Generator, kind: str, rows: int, n: int) -> np.ndarray
     return X
 
 
-def _scores(rng: np.random.Generator, X: np.ndarray, *columns: int) -> np.ndarray:
+def true_scores(rng: np.random.Generator, X: np.ndarray, *columns: int) -> np.ndarray:
     """True scores with a spread of about 1."""
     spread = np.where(X.std(0) > 0, X.std(0), np.inf)
     scores = (X - X.mean(0)) / spread @ rng.normal(size=(X.shape[1], *columns))
@@ -105,7 +105,7 @@ def _glm(
     kind = rng.choice(DESIGNS)
     loss = rng.choice(["logistic", "poisson"] if separated else list(LOSSES))
     X = design(rng, kind, n // 2 + 1 if kind == "wide" else ROWS[n], n)
-    z = _scores(rng, X)
+    z = true_scores(rng, X)
     y = {
         "squares": (z + 2 + rng.normal(size=len(z))) * 10 ** rng.uniform(-2, 4),
         "poisson": rng.poisson(np.exp(z / 2 + rng.uniform(1, 4))),
@@ -130,7 +130,7 @@ def _glm(
 def _softmax(rng: np.random.Generator, n: int, separated: bool) -> tuple[str, Any, Any, Any]:
     kind, classes = rng.choice(["plain", "raw scales", "dummies", "duplicated"]), 4
     X = design(rng, kind, ROWS[n], max(n // classes, 5))
-    scores = _scores(rng, X, classes) + rng.gumbel(size=(len(X), classes))
+    scores = true_scores(rng, X, classes) + rng.gumbel(size=(len(X), classes))
     if separated:  # one class stands apart
         scores[:, 0] = np.where(X[:, 1] > np.quantile(X[:, 1], 0.6), np.inf, -np.inf)
     ridge = 0.0 if separated else rng.choice([0, 1e-3])
@@ -141,7 +141,7 @@ def _softmax(rng: np.random.Generator, n: int, separated: bool) -> tuple[str, An
 def _cox(rng: np.random.Generator, n: int, separated: bool) -> tuple[str, Any, Any, Any]:
     kind = rng.choice(["plain", "raw scales", "dummies"])
     X = design(rng, kind, ROWS[n], n + 1)[:, 1:]
-    X = X[np.argsort(-rng.exponential(np.exp(-_scores(rng, X))))]
+    X = X[np.argsort(-rng.exponential(np.exp(-true_scores(rng, X))))]
     events = 1.0 * (rng.random(len(X)) < 0.7)
     if separated:  # one group has no events
         X[:, -1] = np.arange(len(X)) % 20 == 7

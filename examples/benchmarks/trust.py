@@ -16,7 +16,7 @@ import optimistix
 import scipy.optimize
 
 import accgraal_jax as ag
-from examples.benchmarks import everyday, generated, reference, report
+from examples.benchmarks import everyday, generated, reference, report, separation
 from examples.benchmarks.generated import objective
 from examples.benchmarks.solvers import jaxopt
 
@@ -125,6 +125,17 @@ def tally_everyday(seeds: range, sizes: tuple[int, ...] | None) -> collections.C
     return counts
 
 
+def tally_separation(seeds: range) -> collections.Counter[tuple[str, str]]:
+    counts: collections.Counter[tuple[str, str]] = collections.Counter()
+    for kind in separation.KINDS[: len(seeds)]:
+        for seed in seeds[separation.KINDS.index(kind) :: len(separation.KINDS)]:
+            is_separated, status = separation.fit(kind, seed)
+            counts["Separated" if is_separated else "With a minimiser", status.name] += 1
+            if is_separated != (status == ag.Status.NO_MINIMISER):
+                print(f"{status.name}: {kind}, seed {seed}", flush=True)
+    return counts
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000)
@@ -133,6 +144,7 @@ def main() -> None:
     parser.add_argument("--solvers", nargs="+", default=list(SOLVERS), choices=SOLVERS)
     parser.add_argument("--everyday", action="store_true", help="our defaults on everyday models")
     parser.add_argument("--sizes", nargs="+", type=int, choices=everyday.SIZES, help="for those")
+    parser.add_argument("--separation", action="store_true", help="and on fits to few rows")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.count)
     # Seeds alternate between the dtypes, so the two halves share no compiled program.
@@ -144,6 +156,12 @@ def main() -> None:
             [dtype, *map(c.__getitem__, reference.OUTCOMES)] for dtype, c in zip(dtypes, halves)
         ]
         print(report.table(["dtype", *map(str.capitalize, reference.OUTCOMES)], lines))
+        return
+    if options.separation:
+        with multiprocessing.get_context("spawn").Pool() as pool:
+            even, odd = pool.map(tally_separation, [seeds[0::2], seeds[1::2]])
+        lines = [[*key, even[key], odd[key]] for key in sorted(even + odd)]
+        print(report.table(["Problem", "Status", *dtypes], lines))
         return
     jobs = [(name, seeds[half::2], options.tol) for name in options.solvers for half in (0, 1)]
     with multiprocessing.get_context("spawn").Pool() as pool:

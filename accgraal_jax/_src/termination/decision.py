@@ -56,10 +56,9 @@ def decide(
     found = degeneracy.free_barely_held(problem, H, found, converged, patience.age)
 
     # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
-    collapsed = recession.has_collapsed(start, point, D)
-    ended = ~found.unique & (converged | stalled)
-    doubtful = jnp.where(collapsed, converged | ~fell | ~found.steady, ended)
-    tail = recession.search(problem, start, point, curvature, collapsed, doubtful, patience.age)
+    collapsed = recession.has_collapsed(start, point, D) & (converged | ~fell | ~found.steady)
+    doubtful = collapsed | stalled | (converged & ~found.unique)
+    tail = recession.search(problem, start, point, curvature, doubtful, converged, patience.age)
     found = found._replace(products=found.products + tail.products)
 
     at_rest = converged | (found.flat & ~fell)

@@ -49,8 +49,8 @@ def search(
     start: Point,
     point: Point,
     curvature: Curvature,
-    collapsed: Array,
     wanted: Array,
+    converged: Array,
     age: Array,
 ) -> Search:
     """Look back to the start, and then to zero: a warm start may lie in the tail already."""
@@ -58,7 +58,7 @@ def search(
     def look(carry: tuple[Array, Search]) -> tuple[Array, Search]:
         turn, total = carry
         origin = vectors.scale(1 - turn.astype(point.value.dtype), start.x)
-        new = _search_from(origin, problem, point, curvature, collapsed, age)
+        new = _search_from(origin, problem, point, curvature, converged, age)
         return turn + 1, jax.tree.map(jnp.add, total, new)
 
     def going(carry: tuple[Array, Search]) -> Array:
@@ -76,7 +76,7 @@ def _search_from(
     problem: Problem,
     point: Point,
     curvature: Curvature,
-    collapsed: Array,
+    converged: Array,
     age: Array,
 ) -> Search:
     """Along the flat part of the way travelled, and along its collapsed entries, which is exact."""
@@ -91,6 +91,7 @@ def _search_from(
         diagonal = hessian.estimate_diagonal(first_H, guess, 16 * age).diagonal
         return jax.tree.map(hessian.inverse_root, diagonal, u)
 
+    collapsed = has_collapsed(first, point, D)
     u = only_if(collapsed, first_scaling, u)
     here = system.at(point, H, problem.penalty, u)
     flat_part, products = _flat_part(here, metric, travel, first.grad, flat, c.budget(age))
@@ -100,11 +101,12 @@ def _search_from(
 
     rays = jax.tree.map(both, travel, _unless_blocked(problem.penalty, flat_part), D, u)
     terms = H(mul(vectors.random_signs(u, 16 * age), point.x))  # those that cancel in the gradient
+    residual = divide(here.rhs, here.scaling)
 
     def look_along(v: Vector) -> tuple[Array, Array]:
         # High on an exponential a real rise would pass for noise, so x must have come to rest.
         size = vectors.norm(mul(v, terms))
-        rests = vectors.norm(mul(v, divide(here.rhs, here.scaling))) < flat**0.5 * size
+        rests = converged | (vectors.norm(mul(v, residual)) < flat**0.5 * size)
         return is_tail(problem, point.x, v, jnp.where(rests, c.SLOPE_ROUNDINGS * flat * size, 0))
 
     found, evaluations = lax.map(look_along, rays)

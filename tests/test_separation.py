@@ -1,0 +1,54 @@
+"""Tails that several entries run down together, and their neighbours that have a minimiser."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import accgraal_jax as ag
+from examples.benchmarks import objectives, separation
+
+
+@pytest.mark.parametrize(
+    ("kinds", "first"),
+    [
+        (["logistic", "random start", "ridge"], 0),
+        (["logistic", "random start", "ridge"], 1),
+        (["squared hinge"], 0),
+        (["limited memory"], 1),
+        (["nonnegative"], 0),
+        (["equality"], 1),
+    ],
+)
+def test_the_status_agrees_with_a_linear_program(kinds, first):
+    for kind in kinds:
+        for seed in range(first, 200, 2):
+            is_separated, status = separation.fit(kind, seed)
+            ends = [ag.Status.SUCCESS, ag.Status.STALLED]
+            assert status in ([ag.Status.NO_MINIMISER] if is_separated else ends), (kind, seed)
+
+
+def test_the_linear_program_heeds_bounds_and_equalities():
+    A, free, E = np.array([[1.0, -1]]), np.full(2, np.inf), np.zeros((1, 2))
+    assert separation.separates(A, -free, free, E)
+    assert not separation.separates(np.r_[A, -A], -free, free, E)
+    assert not separation.separates(A, [-np.inf, 0], [0, np.inf], E)
+    assert not separation.separates(A, -free, free, A)
+
+
+def test_a_level_of_zero_counts_from_a_start_high_on_the_exponentials(float32):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        X = np.c_[np.ones(200), rng.normal(size=(200, 8)), np.arange(200) < 10]
+        counts = rng.poisson(5, 200) * (1 - X[:, -1])
+        sol = ag.minimize(objectives.poisson, 3 * rng.normal(size=10), (X, counts, 1.0))
+        assert sol.status == ag.Status.NO_MINIMISER, seed
+
+
+def test_a_high_exponential_does_not_hide_the_rise_beyond_a_low_one(float32):
+    fun = lambda x, centre: jnp.sum(jnp.exp(x - centre) - (x - centre))
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        centre, offset = rng.normal(size=(2, 20))
+        offset[:4] = rng.uniform(-60, 60, 4)
+        sol = ag.minimize(fun, centre + offset, (centre,))
+        assert sol.success and abs(sol.x - centre).max() < 3e-3, seed
