@@ -4,7 +4,7 @@ Levels and players then run off in groups, at different rates. A linear program 
 have a minimiser.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,12 @@ DESIGNS = {
 SIZE = 20
 
 
+class Fit(NamedTuple):
+    design: str
+    is_separated: bool
+    status: ag.Status
+
+
 def logistic(w: Array, A: Array, ridge: Array) -> Array:
     """Each row of A has been multiplied by its label's sign."""
     return jnp.mean(jax.nn.softplus(-A @ w)) + ridge / 2 * w @ w
@@ -42,19 +48,17 @@ def squared_hinge(w: Array, A: Array, _: Array) -> Array:
 
 def separates(A: np.ndarray, lower: np.ndarray, upper: np.ndarray, E: np.ndarray) -> bool:
     """Whether some v within the bounds, with Ev = 0, widens one margin and narrows none."""
-    rows, n = A.shape
-    widest = optimize.milp(
-        np.r_[np.zeros(n), -np.ones(rows)],
-        bounds=(np.r_[lower, np.zeros(rows)], np.r_[upper, np.ones(rows)]),
-        constraints=[(np.c_[A, -np.eye(rows)], 0, np.inf), (np.pad(E, [(0, 0), (0, rows)]), 0, 0)],
+    widest = optimize.linprog(
+        -A.sum(axis=0), -A, np.zeros(len(A)), E, np.zeros(len(E)), np.c_[lower, upper]
     )
-    return bool(-widest.fun > 0.5)
+    return bool(-widest.fun > 1e-6)
 
 
-def fit(kind: str, seed: int) -> tuple[bool, ag.Status]:
-    """Whether the problem has no minimiser, and our status. Even seeds are in float32."""
+def fit(kind: str, seed: int) -> Fit:
+    """Even seeds are in float32."""
     rng = np.random.default_rng(seed)
-    X = everyday.design(rng, rng.choice(list(DESIGNS), p=list(DESIGNS.values())), 3 * SIZE, SIZE)
+    design = str(rng.choice(list(DESIGNS), p=list(DESIGNS.values())))
+    X = everyday.design(rng, design, 3 * SIZE, SIZE)
     signs = np.where(rng.random(len(X)) < special.expit(everyday.true_scores(rng, X)), 1, -1)
     A, penalised = signs[:, None] * X, rng.random(SIZE) < 0.5
     x0 = (kind == "random start") * rng.normal(size=SIZE) / abs(X).max(axis=0, initial=1)
@@ -70,7 +74,8 @@ def fit(kind: str, seed: int) -> tuple[bool, ag.Status]:
     with jax.enable_x64(seed % 2 == 1):
         status = ag.Status(ag.minimize(fun, x0, (A, ridge), **options).status)
 
-    upper = np.where(penalised & (kind == "L1"), 0, np.inf)
+    upper = np.where(penalised & (kind == "L1"), 0, 1)
     lower = np.zeros(SIZE) if kind in ("nonnegative", "projection") else -upper
     E = np.full((1, SIZE), kind == "equality", float)
-    return kind not in ("ridge", "squared hinge") and separates(A, lower, upper, E), status
+    has_minimiser = kind in ("ridge", "squared hinge") or not separates(A, lower, upper, E)
+    return Fit(design, not has_minimiser, status)

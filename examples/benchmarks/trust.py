@@ -129,10 +129,10 @@ def tally_separation(seeds: range) -> collections.Counter[tuple[str, str]]:
     counts: collections.Counter[tuple[str, str]] = collections.Counter()
     for kind in separation.KINDS[: len(seeds)]:
         for seed in seeds[separation.KINDS.index(kind) :: len(separation.KINDS)]:
-            is_separated, status = separation.fit(kind, seed)
+            design, is_separated, status = separation.fit(kind, seed)
             counts["Separated" if is_separated else "With a minimiser", status.name] += 1
             if is_separated != (status == ag.Status.NO_MINIMISER):
-                print(f"{status.name}: {kind}, seed {seed}", flush=True)
+                print(f"{status.name}: {kind}, {design}, seed {seed}", flush=True)
     return counts
 
 
