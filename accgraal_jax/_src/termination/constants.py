@@ -67,8 +67,8 @@ ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 # No minimiser
 
 COLLAPSE = 0.55  # the share of its digits that an entry's curvature has lost, if it is in a tail
-FADED = 3 / 4  # and a direction's; steps stop with some tens of roundings of it left
-SLOPE_ROUNDINGS = 3  # of the Hessian times x: the noise in the slope along a ray
+FADED = 2 / 3  # and a direction's; a slope can round to zero with 100 roundings of curvature left
+SLOPE_ROUNDINGS = 3  # of the Hessian times x: the noise in the slope along a ray, for each length
 AHEAD = 3  # times the way travelled, by which a tail's slope has faded
 FAR = 1000  # and within which any exponential has underflowed or turned
 ONE_SIDED = 10  # a slope along a ray is real, behind x or at it, if it is this much more than noise

@@ -57,7 +57,7 @@ def decide(
 
     # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
     collapsed = recession.has_collapsed(start, point, D) & (converged | ~fell | ~found.steady)
-    doubtful = collapsed | stalled | (converged & ~found.unique)
+    doubtful = collapsed | stalled | (converged & found.faint)
     tail = recession.search(problem, start, point, curvature, doubtful, converged, patience.age)
     found = found._replace(products=found.products + tail.products)
 

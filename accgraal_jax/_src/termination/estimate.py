@@ -33,6 +33,7 @@ class Estimate(NamedTuple):
     step: Array  # the longer of the two Newton steps, relative to the whole of x; or infinite
     flat: Array  # whether some direction has no curvature, to rounding
     unique: Array  # whether none comes near to that
+    faint: Array  # whether one has no more than a tail may have left
     slopes: Array  # whether f has a real slope along such a direction
     noise: Array  # of the slope along the weakest direction, over the size of x
     steady: Array  # whether the Hessian lasts through the step, without which `error` is too low
@@ -150,7 +151,8 @@ def estimate(
         error=jnp.where(known, error, jnp.inf),
         step=jnp.where(known, step, jnp.inf),
         flat=probe.flat,
-        unique=weak.unique,
+        unique=eps <= c.NEARLY_FLAT * weak.curvature,
+        faint=weak.curvature <= flat_curvature**c.FADED,
         slopes=weak.slopes,
         noise=weak.noise,
         steady=landing.steady,

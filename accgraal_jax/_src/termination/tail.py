@@ -59,7 +59,7 @@ def is_tail(problem: Problem, x: Vector, v: Vector, rounding: Array) -> tuple[Ar
         count, (ahead, behind, far, _) = carry[:2]
         # Noise grows with the distance, and a descent that dies out falls at least as its inverse.
         left = c.ONE_SIDED / c.FAR * jnp.where(far > 0, abs(ahead), 0)
-        levels_off = (ahead >= -c.ONE_SIDED * rounding) & ~(abs(far) > c.FAR * rounding + left)
+        levels_off = (ahead >= -c.AHEAD * rounding) & ~(abs(far) > c.FAR * rounding + left)
         fades = (ahead <= level(behind)) & (behind > c.NOISE_MARGIN * rounding)
         return wanted & (count <= last) & levels_off & ((count < 2) | fades)
 

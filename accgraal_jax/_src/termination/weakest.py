@@ -25,7 +25,7 @@ class Weakest(NamedTuple):
     step: Vector  # how far x may be off along it, by its slope or its noise; zero if it is flat
     slopes: Array  # whether it is flat and its slope is real
     noise: Array  # of that slope, over the size of x
-    unique: Array  # whether its curvature is clear of rounding
+    curvature: Array  # for each unit of it; zero if it is flat
     evaluations: Array
 
 
@@ -77,7 +77,7 @@ def examine(
         step=vectors.scale(jnp.where(flat, 0, ratio(off, curvature, 0.0)), n),
         slopes=slopes,
         noise=relative,
-        unique=~flat & (eps * nn <= c.NEARLY_FLAT * curvature),
+        curvature=jnp.where(flat, 0, ratio(curvature, nn, 1.0)),
         evaluations=samples + looks,
     )
 
