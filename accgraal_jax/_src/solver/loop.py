@@ -95,6 +95,7 @@ class Loop:
             fell=zero == 0,
             awaits_test=zero > 0,
             skips=~warm & self.schedule.refresher.opens(x_norm) & self.review.looks,
+            skipped=count,
             short=zero + self.schedule.first_short,
             extra_evals=count + 1,
             products=count,

@@ -117,12 +117,15 @@ class Review:
         state = state.replace(trust=state.trust.replace(radius=radius))
         # Newton steps go on while they work. Otherwise a costly test is not repeated at once.
         pause = jnp.minimum(found.products // 2, c.SHORTEST_ROUND + patience.age // 2)
-        works = outcome.accepted & (close | found.contracts)
+        # The proved rate needs other steps to keep up with them; each counts as two, with its look.
+        spare = run.skipped < c.SHORTEST_ROUND + walk.steps - 2 * run.skipped
+        works = outcome.accepted & (close | found.contracts) & spare
         tested = run._replace(
             walk=steps.take(walk, state, outcome, Step.NEWTON),
             awaits_test=jnp.zeros_like(fell),
             earliest=walk.steps + pause,
             skips=works,
+            skipped=run.skipped + works,
             status=status,
             error=found.error,
             unique=found.unique,

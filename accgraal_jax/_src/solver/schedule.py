@@ -39,6 +39,7 @@ class Run(NamedTuple):
     fell: Array  # whether the last round made progress
     awaits_test: Array
     skips: Array  # whether this round takes no steps
+    skipped: Array  # the rounds that took none
     short: Array  # the relative length of a step that calls for the termination test
     extra_evals: Array  # beyond one a step
     products: Array
