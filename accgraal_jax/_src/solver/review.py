@@ -98,7 +98,7 @@ class Review:
         metric = None if isinstance(self.problem.penalty, Coupled) else walk.state.metric
         curvature = Curvature(H, run.diagonal, run.scaling, metric)
         patience = run.patience.replace(age=run.age)
-        status, found, patience, evaluations = decide(
+        status, found, patience, evaluations, products = decide(
             self.problem, self.start, walk.state.best, curvature, tol, patience, fell
         )
         # The pure method keeps the Newton step only as its last, or if its own steps get nowhere:
@@ -132,7 +132,7 @@ class Review:
             patience=patience.replace(age=run.patience.age),
             short=run.short * jnp.clip(tol / found.error, *c.SHORTER),
             extra_evals=run.extra_evals + evaluations,
-            products=run.products + found.products,
+            products=run.products + products,
         )
         return _open_round(tested)
 

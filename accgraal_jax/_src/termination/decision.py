@@ -23,6 +23,7 @@ class Decision(NamedTuple):
     estimate: Estimate
     patience: Patience
     evaluations: Array
+    products: Array
 
 
 def decide(
@@ -59,7 +60,6 @@ def decide(
     collapsed = recession.has_collapsed(start, point, D) & (converged | ~fell | ~found.steady)
     doubtful = collapsed | stalled | (converged & found.faint)
     tail = recession.search(problem, start, point, curvature, doubtful, converged, patience.age)
-    found = found._replace(products=found.products + tail.products)
 
     at_rest = converged | (found.flat & ~fell)
     hidden = c.MOST_NOISE * c.flat_curvature(tol.dtype, problem.has_hessian)
@@ -70,7 +70,8 @@ def decide(
     status = jnp.where(converged, Status.SUCCESS, jnp.where(stalled, Status.STALLED, RUNNING))
     status = jnp.where(tail.found | unbounded, Status.NO_MINIMISER, status)
     evaluations = tail.evaluations + found.evaluations + samples + looks
-    return Decision(status.astype(jnp.int32), found, patience, evaluations)
+    products = found.products + tail.products
+    return Decision(status.astype(jnp.int32), found, patience, evaluations, products)
 
 
 def _is_zero(point: Point, found: Estimate, x0: Vector, D: Vector) -> Array:

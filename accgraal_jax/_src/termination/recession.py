@@ -107,7 +107,8 @@ def _search_from(
         # High on an exponential a real rise would pass for noise, so x must have come to rest.
         size = vectors.norm(mul(v, terms))
         rests = converged | (vectors.norm(mul(v, residual)) < flat**0.5 * size)
-        return is_tail(problem, point.x, v, jnp.where(rests, c.SLOPE_ROUNDINGS * flat * size, 0))
+        rounding = jnp.where(rests, c.SLOPE_ROUNDINGS * flat * size, 0)
+        return is_tail(problem, point.x, origin, v, rounding)
 
     found, evaluations = lax.map(look_along, rays)
     products += 1 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)

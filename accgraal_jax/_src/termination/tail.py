@@ -15,8 +15,10 @@ from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.vectors import Vector
 
 
-def is_tail(problem: Problem, x: Vector, v: Vector, rounding: Array) -> tuple[Array, Array]:
-    """Look along the ray from x - v through x, where its slope has so much `rounding`.
+def is_tail(
+    problem: Problem, x: Vector, origin: Vector, v: Vector, rounding: Array
+) -> tuple[Array, Array]:
+    """Look along the ray x + tv from about `origin`, where its slope has so much `rounding`.
 
     Also returns the evaluations made.
     """
@@ -28,7 +30,7 @@ def is_tail(problem: Problem, x: Vector, v: Vector, rounding: Array) -> tuple[Ar
         stays = vectors.norm1(vectors.sub(nearest, far)) <= vectors.norm1(v)
         rise = penalty.value(nearest) - penalty.value(x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(x))
-    base = vectors.sub(x, v)
+    base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(x, origin), v))  # x may be huge
 
     def descent(t: Array) -> Array:
         z = vectors.add_scaled(base, t, v)
