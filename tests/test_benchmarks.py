@@ -80,7 +80,7 @@ def test_the_race_takes_the_loosest_tolerance_that_is_accurate_enough():
         ),
         (trust, "--count 2 --first-seed 2 --solvers accgraal", "| accgraal | 100.0%"),
         (trust, "--count 2 --everyday --sizes 5", "| float64 | 1 | 0 | 0 | 0 |"),
-        (trust, "--count 2 --first-seed 4 --separation", "| Separated | NO_MINIMISER |"),
+        (trust, "--count 2 --first-seed 4 --separation", "| With a minimiser | SUCCESS | 1 | 1 |"),
         (overheads, "--shrink 1000", "100.00% solved"),
         (jobs, "--tiny", "| **Raw features** |"),
         (experiments, "--budget 500", "| Geometric mean |"),

@@ -115,4 +115,7 @@ def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expec
     ],
 )
 def test_only_a_piecewise_quadratic_is_spared_the_search_for_a_tail(loss, expected):
-    assert problem_of(lambda x: jnp.sum(loss(Q @ x))).is_piecewise_quadratic == expected
+    def is_spared(A):
+        return problem_of(lambda x: jnp.sum(loss(A @ x))).is_piecewise_quadratic
+
+    assert is_spared(Q) == jax.jit(is_spared)(Q) == expected

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import partial_eval
 
 from accgraal_jax._src import vectors
 from accgraal_jax._src.vectors import Vector
@@ -38,10 +39,11 @@ def _derivative(function: Operator, x: Vector, v: Vector) -> Vector:
 
 def _is_constant(function: Operator, x: Vector) -> bool:
     try:
-        jax.eval_shape(jax.vmap(function, out_axes=None), jax.tree.map(lambda x: x[None], x))
-    except TypeError, ValueError, NotImplementedError:
+        traced = jax.make_jaxpr(function)(x)
+    except TypeError, ValueError, NotImplementedError:  # it has no such derivative
         return False
-    return True
+    _, used = partial_eval.dce_jaxpr(traced, [True] * len(traced.out_avals))
+    return not any(used)
 
 
 def by_differences(function: Operator, x: Vector) -> Operator:

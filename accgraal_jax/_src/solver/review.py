@@ -125,7 +125,7 @@ class Review:
             awaits_test=jnp.zeros_like(fell),
             earliest=walk.steps + pause,
             skips=works,
-            skipped=run.skipped + works,
+            skipped=jnp.where(works, run.skipped + 1, run.skipped),
             status=status,
             error=found.error,
             unique=found.unique,

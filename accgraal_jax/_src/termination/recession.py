@@ -62,7 +62,7 @@ def search(
         return turn + 1, jax.tree.map(jnp.add, total, new)
 
     def going(carry: tuple[Array, Search]) -> Array:
-        return wanted & ~carry[1].found & (carry[0] <= (largest(start.x) > 0))
+        return wanted & ~carry[1].found & (carry[0] < jnp.where(largest(start.x) > 0, 2, 1))
 
     none = jnp.int32(0)
     blank = follow((none, Search(none > 0, none, none)), wanted)
