@@ -1,4 +1,4 @@
-"""Classifiers with three rows to each unknown, of which about half are separated by chance.
+"""Classifiers with three rows to each unknown, of which about two in five are separated by chance.
 
 Levels and players then run off in groups, at different rates. A linear program says which fits
 have a minimiser.
