@@ -156,7 +156,7 @@ def estimate(
         slopes=weak.slopes,
         noise=weak.noise,
         steady=landing.steady,
-        contracts=decrements[1] < c.PROGRESS * decrements[0],
+        contracts=finished & (decrements[1] < c.PROGRESS * decrements[0]),
         surprise=vectors.norm1(unexplained),
         scaling=here.scaling,
         held=here.held,

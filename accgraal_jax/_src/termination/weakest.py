@@ -49,12 +49,13 @@ def examine(
     Kn, x = here.K(n), vectors.divide(landing.end.x, here.scaling)
     unsolved = jnp.where(step.flat, 0, probe.gain)
 
-    def terms(n: Array, Kn: Array, x: Array, r: Array, image: Array, left: Array) -> Any:
+    def terms(n: Array, Kn: Array, x: Array, r: Array, d: Array, Kd: Array, left: Array) -> Any:
         leak = eps * abs(n * r) + unsolved * abs(Kn * left)  # the slope lent by other directions
-        return n * r, n * (r - image), n * Kn, n * n, abs(n), x * x, leak
+        return n * (d + unsolved * left), n * (r - Kd), n * Kn, n * n, abs(n), x * x, leak
 
-    slope, unexplained, curvature, nn, extent, xx, leak = vectors.sums(
-        terms, n, Kn, x, landing.rhs, step.image, step.left
+    # A trace of other directions in n swamps its curvature, but not the step's part along it.
+    along, unexplained, curvature, nn, extent, xx, leak = vectors.sums(
+        terms, n, Kn, x, landing.rhs, step.solution, step.image, step.left
     )
     samples = jnp.where(flat | (eps * nn > accuracy * curvature), jnp.int32(c.SAMPLES), 0)
     nudge = jnp.where(flat, c.FLAT_NUDGE * eps, c.NUDGE * eps**0.5).astype(nn.dtype)
@@ -66,7 +67,8 @@ def examine(
     # Noise in different entries partly cancels. The data's own rounding may lean one way in all.
     bias = jnp.where(relative > c.CANCELS * eps, c.BIAS * ratio(extent, jnp.sqrt(nn), 1.0), 0)
     excuse = jnp.minimum(c.SAMPLE_MARGIN * (spread + leak) + bias * spread, most)
-    off = jnp.maximum(abs(slope), jnp.minimum(spread, most) / c.SAMPLE_MARGIN)
+    scatter = ratio(jnp.minimum(spread, most) / c.SAMPLE_MARGIN, curvature, 0.0)
+    off = jnp.maximum(ratio(abs(along), nn, 0.0), scatter)
     slopes = flat & ~(abs(unexplained) <= excuse)
     level = jnp.maximum(excuse / c.SAMPLE_MARGIN, c.FOLLOWED * abs(unexplained))
     looks = jnp.where(slopes, jnp.int32(c.BISECTIONS), 0)
@@ -74,7 +76,7 @@ def examine(
     return Weakest(
         end=end,
         xi=xi,
-        step=vectors.scale(jnp.where(flat, 0, ratio(off, curvature, 0.0)), n),
+        step=vectors.scale(jnp.where(flat, 0, off), n),
         slopes=slopes,
         noise=relative,
         curvature=jnp.where(flat, 0, ratio(curvature, nn, 1.0)),
