@@ -51,14 +51,15 @@ def search(
     curvature: Curvature,
     wanted: Array,
     converged: Array,
-    age: Array,
+    budget: Array,
+    seed: Array,
 ) -> Search:
     """Look back to the start, and then to zero: a warm start may lie in the tail already."""
 
     def look(carry: tuple[Array, Search]) -> tuple[Array, Search]:
         turn, total = carry
         origin = vectors.scale(1 - turn.astype(point.value.dtype), start.x)
-        new = _search_from(origin, problem, point, curvature, converged, age)
+        new = _search_from(origin, problem, point, curvature, converged, budget, seed)
         return turn + 1, jax.tree.map(jnp.add, total, new)
 
     def going(carry: tuple[Array, Search]) -> Array:
@@ -77,7 +78,8 @@ def _search_from(
     point: Point,
     curvature: Curvature,
     converged: Array,
-    age: Array,
+    budget: Array,
+    seed: Array,
 ) -> Search:
     """Along the flat part of the way travelled, and along its collapsed entries, which is exact."""
     H, D, u, metric = curvature
@@ -88,19 +90,19 @@ def _search_from(
     def first_scaling(u: Vector) -> Vector:
         """Jacobi's at the origin, in which a collapsed entry is flat."""
         guess = jax.tree.map(jnp.ones_like, u)
-        diagonal = hessian.estimate_diagonal(first_H, guess, 16 * age).diagonal
+        diagonal = hessian.estimate_diagonal(first_H, guess, seed).diagonal
         return jax.tree.map(hessian.inverse_root, diagonal, u)
 
     collapsed = has_collapsed(first, point, D)
     u = only_if(collapsed, first_scaling, u)
     here = system.at(point, H, problem.penalty, u)
-    flat_part, products = _flat_part(here, metric, travel, first.grad, flat, c.budget(age))
+    flat_part, products = _flat_part(here, metric, travel, first.grad, flat, budget)
 
     def both(travel: Array, flat_part: Array, D: Array, u: Array) -> Array:
         return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
 
     rays = jax.tree.map(both, travel, _unless_blocked(problem.penalty, flat_part), D, u)
-    terms = H(mul(vectors.random_signs(u, 16 * age), point.x))  # those that cancel in the gradient
+    terms = H(mul(vectors.random_signs(u, seed), point.x))  # those that cancel in the gradient
     residual = divide(here.rhs, here.scaling)
 
     def look_along(v: Vector) -> tuple[Array, Array]:
