@@ -55,14 +55,15 @@ class Diagonal(Saved):
 
 
 def revise_diagonal(diagonal: Vector, estimate: Vector) -> Vector:
-    """Overrule the entries that are far from a rough estimate, keeping the overall size."""
+    """Overrule the entries that are far from a rough estimate, keeping the size of the rest."""
     logs = jax.tree.map(lambda d, e: jnp.log(d) - jnp.log(e), diagonal, estimate)
     totals = vectors.sums(lambda log: (log, log * log), logs)
     mean, square = (total / vectors.size(diagonal) for total in totals)
-    far = jnp.where(square - mean**2 > math.log(_MIXED) ** 2, 0, math.log(_FAR))
+    mixed = square - mean**2 > math.log(_MIXED) ** 2
 
     def revise(d: Array, e: Array, log: Array) -> Array:
-        return jnp.where(abs(log - mean) > far, jnp.exp(mean) * e, d)
+        kept = jnp.where(abs(log - mean) > math.log(_FAR), jnp.exp(mean) * e, d)
+        return jnp.where(mixed, e, kept)
 
     return jax.tree.map(revise, diagonal, estimate, logs)
 

@@ -64,7 +64,8 @@ def in_faint_entries(
 
         def sample(t: Array) -> tuple[Vector, Vector]:
             point, H = problem.expand(vectors.add_scaled(x, t, v))
-            return point.grad, H(v)
+            outside = jnp.where(jnp.isfinite(point.value), 0, jnp.nan)  # f's domain
+            return jax.tree.map(lambda g: g + outside, point.grad), H(v)
 
         def departure(g: Array, Hv: Array, v: Array, u: Array, w: Array) -> Array:
             # Even across a kink, the gradient's rise should lie between what the two ends say.
