@@ -13,6 +13,7 @@ from jax import Array
 DEFAULT_TOL = {32: 3e-4, 64: 1e-6}  # within reach up to condition numbers of 1e3 and 1e9
 LOOSEST_TOL = 0.01  # further out, a Newton step is too poor a measure of the error
 UNCOUPLED = 1e-3  # the most that other entries may add to a row of K, if it stands alone
+STANDS_OUT = 4  # times a direction's root mean square; few entries of a spread one are larger
 
 # When to test. A round of steps ends when one is so short that the test is likely to pass.
 

@@ -45,17 +45,16 @@ class Estimate(NamedTuple):
     evaluations: Array
 
 
-def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, coupled: Vector = None) -> Vector:
-    """What `tol` is relative to: an entry's own size, plus that of x in the entry's unit.
+def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, share: Vector = None) -> Vector:
+    """What `tol` is relative to: an entry's own size, plus a `share` of x's in the entry's unit.
 
-    An entry that is not `coupled` to any other is a problem of its own. The floors of tol² let a
-    minimiser at zero be reached.
+    The floors of tol² let a minimiser at zero be reached.
     """
     size = jax.tree.map(lambda x, x0: abs(x) + tol**2 * abs(x0), x, x0)
     span, scaled_span = largest(size), largest(divide(size, u))
     whole = jax.tree.map(lambda u: jnp.minimum(span, u * scaled_span), u)
-    if coupled is not None:
-        whole = jax.tree.map(lambda w, coupled: jnp.where(coupled, w, tol**2 * w), whole, coupled)
+    if share is not None:
+        whole = jax.tree.map(lambda w, share: jnp.clip(share, tol**2, 1) * w, whole, share)
     return jax.tree.map(lambda s, w: s + w + jnp.finfo(s.dtype).tiny ** 0.75, size, whole)
 
 
@@ -88,11 +87,19 @@ def estimate(
         return jnp.where(probe.flat, jnp.minimum(c.FLAT_ACCURACY, enough), enough)
 
     def weights(probe: Solved) -> Vector:
-        """Of a scaled step's entries. K is the identity on those that stand alone."""
+        """Of a scaled step's entries. One that errs alone is a problem of its own.
+
+        Then K is the identity on it, or a weak direction moves it far more than the others.
+        """
         if isinstance(problem.penalty, Coupled):
             return loose
-        coupled = jax.tree.map(lambda y, Ky: abs(y - Ky) > c.UNCOUPLED, probe.solution, probe.image)
-        return divide(here.scaling, error_scale(point.x, problem.x0, u, tol, coupled))
+        usual = jnp.sqrt(vectors.dot(probe.solution, probe.solution) / vectors.size(u))
+
+        def share(y: Array, Ky: Array) -> Array:
+            return jnp.where(abs(y - Ky) > c.UNCOUPLED, ratio(c.STANDS_OUT * usual, abs(y), 1.0), 0)
+
+        shares = jax.tree.map(share, probe.solution, probe.image)
+        return divide(here.scaling, error_scale(point.x, problem.x0, u, tol, shares))
 
     def newton_task(start: Vector, probe: Solved, accuracy: Array) -> Task:
         return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights(probe)), budget)
@@ -129,7 +136,7 @@ def estimate(
         return largest(mul(weights, entries))
 
     # The weakest direction is held to the size of the entries that it moves.
-    own = error_scale(point.x, problem.x0, u, tol, jax.tree.map(lambda _: False, u))
+    own = error_scale(point.x, problem.x0, u, tol, jax.tree.map(lambda _: 0.0, u))
     squared, reach = vectors.sums(
         lambda d, own, u: (d * d, abs(d) * own / u), weak.step, own, here.scaling
     )
