@@ -9,7 +9,7 @@ import scipy.optimize
 import accgraal_jax as ag
 from accgraal_jax._src import vectors
 from accgraal_jax._src.metric import Dense, LimitedMemory
-from accgraal_jax._src.metric.diagonal import Secant
+from accgraal_jax._src.metric.diagonal import Secant, revise_diagonal
 from tests.common import train
 
 YES, NO = jnp.asarray(True), jnp.asarray(False)
@@ -66,6 +66,14 @@ def test_metrics_in_the_transformation_undo_raw_scales(metric):
     fun = lambda p: jnp.sum((np.array([1e-2, 1, 1e2]) * (p["w"] - 1)) ** 2) + (p["b"] - 2) ** 2
     _, state, _ = train(ag.accgraal(metric=metric), fun, {"w": jnp.zeros(3), "b": 0.0}, 1500)
     np.testing.assert_allclose(vectors.ravel(ag.best_params(state)), [2, 1, 1, 1], atol=1e-5)
+
+
+def test_an_estimate_overrules_far_entries_or_where_units_are_mixed_all():
+    ones = np.ones(1000)
+    revised = revise_diagonal(ones, 7 * np.r_[1e4, 3, ones[2:]])
+    np.testing.assert_allclose(revised, np.r_[1e4, ones[1:]], rtol=0.02)
+    mixed = np.geomspace(1, 1e12, 1000)
+    np.testing.assert_allclose(revise_diagonal(ones, mixed), mixed)
 
 
 def test_restriction_inverts_the_block_of_the_free_entries():

@@ -146,6 +146,36 @@ def test_generated_problems(size):
     assert np.mean(solved) >= (0.9 if size == 1000 else 0.98)
 
 
+def test_a_weak_direction_through_one_entry_of_many_in_mixed_units():
+    for seed in (1013, 2881, 3097, 3601, 3895, 4435):
+        case = generated.draw(seed, (2000,))
+        sol = ag.minimize(generated.objective, case.x0, (case.data,))
+        assert sol.success and case.error(sol.x) <= 5 * case.tol, case.description
+
+
+def test_a_first_test_before_mixed_units_are_learned_does_not_stall_the_run():
+    for seed in (503, 659, 663):
+        case = generated.draw(seed, (1000,))
+        sol = ag.minimize(generated.objective, case.x0, (case.data,))
+        assert sol.success and case.error(sol.x) <= 5 * case.tol, case.description
+        assert sol.num_hvps < 3000
+
+
+def test_a_barrier_close_to_a_faint_entry_is_not_taken_for_noise(float32):
+    case = generated.draw(400, (1000,))
+    sol = ag.minimize(generated.objective, case.x0, (case.data,))
+    assert sol.success and case.error(sol.x) <= case.tol
+
+
+def test_newton_steps_follow_each_other_only_as_often_as_the_proved_rate_allows():
+    sol = ag.minimize(lambda x: jnp.sum(x**40), np.ones(2), tol=1e-6, history=True)
+    kinds = np.asarray(sol.history.kind[: sol.num_steps + 1])
+    is_newton = kinds == ag.Step.NEWTON
+    following = np.cumsum(np.r_[False, False, is_newton[2:] & is_newton[:-2]])
+    others = np.arange(len(kinds)) - 2 * following
+    assert 60 <= np.max(following - others) <= 64
+
+
 @pytest.mark.parametrize(
     ("seed", "tol"),
     [

@@ -61,6 +61,17 @@ def test_a_slope_whose_curvature_is_lost_in_rounding_is_followed_to_its_end():
     assert found.flat and found.slopes and abs(Q[0] @ (found.end.x - 1)) < 0.5
 
 
+def test_a_step_that_was_not_solved_for_does_not_count_as_contracting():
+    def contracts(condition):
+        curvatures = np.geomspace(1, condition, 1000)
+        problem = problem_of(lambda x: curvatures @ (x - 1) ** 2, 1000)
+        point, H = problem.expand(jnp.full(1000, 0.5))
+        found = estimate(problem, point, H, jnp.ones(1000), None, jnp.asarray(TOL), jnp.int32(0))
+        return found.contracts
+
+    assert contracts(10) and not contracts(1e10)
+
+
 def test_a_mean_of_gradients_has_less_rounding(float32):
     rng = np.random.default_rng(0)
     A, x = rng.normal(size=(200, 200)).astype("f4"), rng.normal(size=200).astype("f4")
@@ -82,7 +93,7 @@ def test_the_error_scale_follows_the_units():
     x, u, units = np.array([1.0, 1e-9, -3]), np.array([1.0, 1, 2]), np.array([1, 1e-6, 1])
     scale = functools.partial(error_scale, x0=0 * x, tol=jnp.asarray(TOL))
     np.testing.assert_allclose(scale(units * x, u=7 * units * u), units * scale(x, u=u))
-    np.testing.assert_allclose(scale(x, u=u, coupled=x > 0.5), [2.5, 1e-9, 3], rtol=0.01)
+    np.testing.assert_allclose(scale(x, u=u, share=1.0 * (x > 0.5)), [2.5, 1e-9, 3], rtol=0.01)
 
 
 @pytest.mark.parametrize(

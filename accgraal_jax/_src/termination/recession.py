@@ -31,7 +31,7 @@ def has_collapsed(start: Point, point: Point, D: Vector) -> Array:
     def lost(D: Array, travel: Array, g0: Array) -> Array:
         # With its first slope, an entry would go much further now, and gain more than f has.
         further = D * abs(travel) <= eps**c.COLLAPSE * abs(g0)
-        gains = c.ONE_SIDED * jnp.sqrt(D) * jnp.sqrt(fall) <= abs(g0)
+        gains = c.MISMATCH * jnp.sqrt(D) * jnp.sqrt(fall) <= abs(g0)
         return jnp.where(further & gains, travel, 0)
 
     travel = vectors.sub(point.x, start.x)
@@ -126,7 +126,7 @@ def _flat_part(
     learned = here._replace(held=None).preconditioner(metric)
     # A metric that has learned the faded curvature would take it for real, and would go far.
     step = mul(moving, learned(mul(moving, mul(here.scaling, first_slope))))
-    helps = largest(step) <= c.ONE_SIDED * largest(way)
+    helps = largest(step) <= c.MISMATCH * largest(way)
 
     def M(r: Vector) -> Vector:
         r = mul(moving, r)

@@ -25,7 +25,7 @@ def is_tail(
     penalty, eps = problem.penalty, c.eps(vectors.real_dtype(x))
     wanted = vectors.largest(v) > 0
     if isinstance(penalty, Coupled):
-        far = vectors.add_scaled(x, c.ONE_SIDED**2, v)
+        far = vectors.add_scaled(x, c.OPEN_WAY, v)
         nearest = penalty.project(far)
         stays = vectors.norm1(vectors.sub(nearest, far)) <= vectors.norm1(v)
         rise = penalty.value(nearest) - penalty.value(x)
@@ -60,7 +60,7 @@ def is_tail(
     def going(carry: tuple[Array, ...]) -> Array:
         count, (ahead, behind, far, _) = carry[:2]
         # Noise grows with the distance, and a descent that dies out falls at least as its inverse.
-        left = c.ONE_SIDED / c.FAR * jnp.where(far > 0, abs(ahead), 0)
+        left = c.MISMATCH / c.FAR * jnp.where(far > 0, abs(ahead), 0)
         levels_off = (ahead >= -c.AHEAD * rounding) & ~(abs(far) > c.FAR * rounding + left)
         fades = (ahead <= level(behind)) & (behind > c.NOISE_MARGIN * rounding)
         return wanted & (count <= last) & levels_off & ((count < 2) | fades)
