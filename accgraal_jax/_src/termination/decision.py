@@ -59,7 +59,7 @@ def decide(
     # Collapsed entries are a sign of a tail. Without them, the run must have come to its end.
     collapsed = recession.has_collapsed(start, point, D) & (converged | ~fell | ~found.steady)
     doubtful = collapsed | stalled | (converged & found.faint)
-    # A start high on exponentials collapses too, so until then a search costs what an estimate did.
+    # A start high on exponentials collapses too, so the search is kept cheap while x moves.
     budget = jnp.where(converged | stalled, c.budget(patience.age), found.products)
     tail = recession.search(
         problem, start, point, curvature, doubtful, converged, budget, 16 * patience.age
