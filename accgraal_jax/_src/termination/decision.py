@@ -61,8 +61,9 @@ def decide(
     doubtful = collapsed | stalled | (converged & found.faint)
     # A start high on exponentials collapses too, so the search is kept cheap while x moves.
     budget = jnp.where(converged | stalled, c.budget(patience.age), found.products)
+    step = vectors.sub(found.end.x, point.x)
     tail = recession.search(
-        problem, start, point, curvature, doubtful, converged, budget, 16 * patience.age
+        problem, start, point, step, curvature, doubtful, converged, budget, 16 * patience.age
     )
 
     at_rest = converged | (found.flat & ~fell)

@@ -37,6 +37,19 @@ def along(
     return lax.fori_loop(0 * samples, samples, sample, jnp.zeros_like(landing.end.value))
 
 
+def in_slopes(problem: Problem, point: Point, rays: Vector, seed: Array) -> Array:
+    """The largest change of the slope along each of the stacked rays, as x is rounded afresh."""
+    x, nudge = point.x, c.RAY_NUDGE * c.eps(point.value.dtype)
+
+    def sample(count: Array) -> Array:
+        shift = vectors.mul(vectors.random_signs(x, seed + count), x)
+        change = vectors.sub(problem.evaluate(vectors.add_scaled(x, nudge, shift)).grad, point.grad)
+        return abs(jax.vmap(vectors.dot, (0, None))(rays, change))
+
+    changes = lax.map(sample, jnp.arange(c.SAMPLES, dtype=jnp.int32))
+    return jnp.where(jnp.isfinite(changes), changes, 0).max(axis=0)
+
+
 def in_faint_entries(
     problem: Problem, here: NewtonSystem, end: Point, weights: Vector, tol: Array, wanted: Array
 ) -> tuple[Array, Array]:

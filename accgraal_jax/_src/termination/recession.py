@@ -4,6 +4,7 @@ Separated classes do that. The run has then travelled along a direction of reces
 has lost the curvature that it once had. It is found here, and `tail` looks along it.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from accgraal_jax._src.newton.hessian import Curvature
 from accgraal_jax._src.newton.system import NewtonSystem
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
+from accgraal_jax._src.termination import noise
 from accgraal_jax._src.termination.tail import is_tail
 from accgraal_jax._src.vectors import Vector, divide, largest, mul
 
@@ -48,22 +50,29 @@ def search(
     problem: Problem,
     start: Point,
     point: Point,
+    step: Vector,
     curvature: Curvature,
     wanted: Array,
     converged: Array,
     budget: Array,
     seed: Array,
 ) -> Search:
-    """Look back to the start, and then to zero: a warm start may lie in the tail already."""
+    """Look back along the Newton step, which points down a tail for as long as that can be seen.
+
+    Then look back to the start, and to zero, since a warm start may lie in the tail already.
+    """
+    dtype = point.value.dtype
 
     def look(carry: tuple[Array, Search]) -> tuple[Array, Search]:
         turn, total = carry
-        origin = vectors.scale(1 - turn.astype(point.value.dtype), start.x)
+        # Each Newton step divides a tail's slope by e, so this goes back by all of its digits.
+        behind = vectors.add_scaled(point.x, math.log(c.eps(dtype)), step)
+        origin = vectors.where(turn == 0, behind, vectors.scale((turn == 1).astype(dtype), start.x))
         new = _search_from(origin, problem, point, curvature, converged, budget, seed)
         return turn + 1, jax.tree.map(jnp.add, total, new)
 
     def going(carry: tuple[Array, Search]) -> Array:
-        return wanted & ~carry[1].found & (carry[0] < jnp.where(largest(start.x) > 0, 2, 1))
+        return wanted & ~carry[1].found & (carry[0] < jnp.where(largest(start.x) > 0, 3, 2))
 
     none = jnp.int32(0)
     blank = follow((none, Search(none > 0, none, none)), wanted)
@@ -102,19 +111,17 @@ def _search_from(
         return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
 
     rays = jax.tree.map(both, travel, _unless_blocked(problem.penalty, flat_part), D, u)
-    terms = H(mul(vectors.random_signs(u, seed), point.x))  # those that cancel in the gradient
     residual = divide(here.rhs, here.scaling)
 
-    def look_along(v: Vector) -> tuple[Array, Array]:
+    def look_along(ray: tuple[Vector, Array]) -> tuple[Array, Array]:
+        v, rounding = ray
         # High on an exponential a real rise would pass for noise, so x must have come to rest.
-        size = vectors.norm(mul(v, terms))
-        rests = converged | (vectors.norm(mul(v, residual)) < flat**0.5 * size)
-        rounding = jnp.where(rests, c.SLOPE_ROUNDINGS * flat * size, 0)
-        return is_tail(problem, point.x, origin, v, rounding)
+        rests = converged | (flat**0.5 * vectors.norm(mul(v, residual)) < rounding)
+        return is_tail(problem, point.x, origin, v, jnp.where(rests, rounding, 0))
 
-    found, evaluations = lax.map(look_along, rays)
-    products += 1 + jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
-    return Search(jnp.any(found), 1 + jnp.sum(evaluations, dtype=jnp.int32), products)
+    found, evaluations = lax.map(look_along, (rays, noise.in_slopes(problem, point, rays, seed)))
+    products += jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
+    return Search(jnp.any(found), 1 + c.SAMPLES + jnp.sum(evaluations, dtype=jnp.int32), products)
 
 
 def _flat_part(

@@ -31,6 +31,7 @@ def is_tail(
         rise = penalty.value(nearest) - penalty.value(x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(x))
     base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(x, origin), v))  # x may be huge
+    reach = c.FAR * jnp.maximum(1, vectors.ratio(vectors.largest(x), vectors.largest(v), 1.0))
 
     def descent(t: Array) -> Array:
         z = vectors.add_scaled(base, t, v)
@@ -47,7 +48,7 @@ def is_tail(
     def look(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         count, seen, low, high = carry
         middle = jnp.where(count == last, (1 - c.TAIL_SPAN) * low, jnp.sqrt(low) * jnp.sqrt(high))
-        t = jnp.where(count == 1, 0, jnp.where(count == 2, c.FAR, middle))
+        t = jnp.where(count == 1, 0, jnp.where(count == 2, reach, middle))
         found = descent(jnp.where(count == 0, c.AHEAD, t))
         steep = found >= level(seen[1])
         return (
@@ -60,8 +61,8 @@ def is_tail(
     def going(carry: tuple[Array, ...]) -> Array:
         count, (ahead, behind, far, _) = carry[:2]
         # Noise grows with the distance, and a descent that dies out falls at least as its inverse.
-        left = c.MISMATCH / c.FAR * jnp.where(far > 0, abs(ahead), 0)
-        levels_off = (ahead >= -c.AHEAD * rounding) & ~(abs(far) > c.FAR * rounding + left)
+        left = c.MISMATCH / reach * jnp.where(far > 0, abs(ahead), 0)
+        levels_off = (ahead >= -c.AHEAD * rounding) & ~(abs(far) > reach * rounding + left)
         fades = (ahead <= level(behind)) & (behind > c.NOISE_MARGIN * rounding)
         return wanted & (count <= last) & levels_off & ((count < 2) | fades)
 
