@@ -60,13 +60,7 @@ def at(point: Point, H: Operator, penalty: Penalty | None, u: Vector) -> NewtonS
     x, slope, held = point.x, point.grad, None
     if isinstance(penalty, Separable):
         slope, lower, upper = penalty.face(x, slope)
-        size = vectors.largest(divide(x, u))
-
-        def holds(x: Array, slope: Array, lower: Array, upper: Array, g: Array, u: Array) -> Array:
-            rounding = HELD_ROUNDINGS * jnp.finfo(x.dtype).eps * (abs(g) + size / u)
-            return is_held(x, slope, lower, upper, rounding)
-
-        held = jax.tree.map(holds, x, slope, lower, upper, point.grad, u)
+        held = jax.tree.map(is_held, x, slope, lower, upper, _least_pull(point, u))
 
     def free(z: Vector) -> Vector:
         return z if held is None else jax.tree.map(lambda h, z: jnp.where(h, 0, z), held, z)
@@ -80,6 +74,13 @@ def at(point: Point, H: Operator, penalty: Penalty | None, u: Vector) -> NewtonS
 
     rhs = free(vectors.scale(-1.0, mul(u, slope)))
     return NewtonSystem(K, rhs, u, free, vectors.scale(0.0, x), land, held)
+
+
+def _least_pull(point: Point, u: Vector) -> Vector:
+    """That releases an entry from a limit. A weaker one may be the gradient's rounding."""
+    size = vectors.largest(divide(point.x, u))
+    rounding = HELD_ROUNDINGS * jnp.finfo(size.dtype).eps
+    return jax.tree.map(lambda g, u: rounding * (abs(g) + size / u), point.grad, u)
 
 
 def _within(x: Vector, end: Vector, slope: Vector, lower: Vector, upper: Vector) -> Vector:
@@ -100,8 +101,9 @@ def _within(x: Vector, end: Vector, slope: Vector, lower: Vector, upper: Vector)
 
 
 def _coupled(point: Point, H: Operator, penalty: Coupled, u: Vector) -> NewtonSystem:
-    steps = penalty.admit(mul(u, u))
-    u, v = jax.tree.map(jnp.sqrt, steps), vectors.sub(point.x, mul(steps, point.grad))
+    steps, least = penalty.admit(mul(u, u)), _least_pull(point, u)
+    pull = jax.tree.map(lambda g, least: jnp.where(abs(g) <= least, 0, g), point.grad, least)
+    u, v = jax.tree.map(jnp.sqrt, steps), vectors.sub(point.x, mul(steps, pull))
     linearise = linearisation.of_custom_prox if penalty.is_custom else jax.linearize
     landing, P = linearise(lambda v: penalty.prox(v, steps), v)
     K, free = reduced_hessian(H, P, u)

@@ -68,7 +68,8 @@ def search(
         # Each Newton step divides a tail's slope by e, so this goes back by all of its digits.
         behind = vectors.add_scaled(point.x, math.log(c.eps(dtype)), step)
         origin = vectors.where(turn == 0, behind, vectors.scale((turn == 1).astype(dtype), start.x))
-        new = _search_from(origin, problem, point, curvature, converged, budget, seed)
+        products = jnp.where(turn == 0, 0, budget)  # the step has no curved part to take out
+        new = _search_from(origin, problem, point, curvature, converged, products, seed)
         return turn + 1, jax.tree.map(jnp.add, total, new)
 
     def going(carry: tuple[Array, Search]) -> Array:
