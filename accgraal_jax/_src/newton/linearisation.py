@@ -59,17 +59,20 @@ def by_differences(function: Operator, x: Vector) -> Operator:
     return difference
 
 
-def is_right(P: Operator, prox: Operator, v: Vector, landing: Vector) -> Array:
+def is_right(
+    P: Operator, prox: Operator, v: Vector, landing: Vector, grad: Vector, scaling: Vector
+) -> Array:
     """Whether P is the derivative of a user's prox at v. Through a bisection, JAX's is not.
 
-    The trial leans the way that the prox moved v, where a constraint that P overlooks shows most.
+    The trial goes downhill in the Jacobi `scaling`, where an overlooked constraint shows most.
     Either one-sided difference may agree, since there may be a kink on the other side.
     """
-    signs = vectors.random_signs(v, jnp.int32(0))
+    units = vectors.scale(1 / vectors.largest(scaling), scaling)
+    sizes = vectors.mul(units, vectors.random_signs(v, jnp.int32(0)))
     trial = jax.tree.map(
-        lambda r, v, p: jnp.where(v == p, r, abs(r) * jnp.sign(v - p)), signs, v, landing
+        lambda r, g, v, p: jnp.copysign(r, jnp.where(v == p, -g, v - p)), sizes, grad, v, landing
     )
-    size = vectors.largest(v)
+    size = vectors.largest(vectors.divide(v, units))
     h, expected = 4 * jnp.finfo(size.dtype).eps ** 0.5 * jnp.where(size > 0, size, 1), P(trial)
 
     def mismatch(h: Array) -> Array:
@@ -79,11 +82,11 @@ def is_right(P: Operator, prox: Operator, v: Vector, landing: Vector) -> Array:
     return jnp.min(lax.map(mismatch, jnp.stack([h, -h, h / 16, -h / 16]))) <= 0.03
 
 
-def of_custom_prox(prox: Operator, v: Vector) -> tuple[Vector, Operator]:
+def of_custom_prox(prox: Operator, v: Vector, grad: Vector, scaling: Vector) -> tuple[Vector, Operator]:
     """prox(v) and its derivative there: JAX's if that is right, or else by differences."""
     differences = by_differences(prox, v)
     if not has_derivative(prox, v):
         return prox(v), differences
     landing, P = jax.linearize(prox, v)
-    right = is_right(P, prox, v, landing)
+    right = is_right(P, prox, v, landing, grad, scaling)
     return landing, lambda z: lax.cond(right, P, differences, z)

@@ -27,6 +27,7 @@ class NewtonSystem(NamedTuple):
     offset: Vector
     land: Callable[[Vector], tuple[Vector, Vector | None]]  # z to a feasible point, and its ξ
     held: Vector | None  # the entries on a bound or at zero, if h is separable
+    shortfall: Array | float = 1.0  # the most by which a free entry's step is under Jacobi's
 
     def preconditioner(self, metric: Metric) -> Operator:
         if metric is None:
@@ -100,19 +101,40 @@ def _within(x: Vector, end: Vector, slope: Vector, lower: Vector, upper: Vector)
     return jax.tree.map(stop, x, end, clipped, shares)
 
 
-def _coupled(point: Point, H: Operator, penalty: Coupled, u: Vector) -> NewtonSystem:
-    steps, least = penalty.admit(mul(u, u)), _least_pull(point, u)
-    pull = jax.tree.map(lambda g, least: jnp.where(abs(g) <= least, 0, g), point.grad, least)
-    u, v = jax.tree.map(jnp.sqrt, steps), vectors.sub(point.x, mul(steps, pull))
-    linearise = linearisation.of_custom_prox if penalty.is_custom else jax.linearize
-    landing, P = linearise(lambda v: penalty.prox(v, steps), v)
+def _coupled(point: Point, H: Operator, penalty: Coupled, jacobi: Vector) -> NewtonSystem:
+    """The prox takes only the steps that it admits, but an entry that h ignores keeps its own."""
+    x, g, own = point.x, point.grad, mul(jacobi, jacobi)
+    admitted, least = penalty.admit(own), _least_pull(point, jacobi)
+    v = jax.tree.map(
+        lambda x, g, least, t: jnp.where(abs(g) <= least, x, x - t * g), x, g, least, admitted
+    )
+
+    def prox(v: Vector) -> Vector:
+        return penalty.prox(v, admitted)
+
+    if penalty.is_custom:
+        landing, P = linearisation.of_custom_prox(prox, v, g, jacobi)
+    else:
+        landing, P = jax.linearize(prox, v)
+    r = vectors.random_signs(v, jnp.int32(0))
+    Pr, longest = P(r), jax.tree.map(lambda t: jnp.full_like(t, vectors.largest(own)), own)
+    ignored = jax.tree.map(
+        lambda r, Pr, x, p: (r == Pr) & (x == p), r, Pr, x, penalty.prox(x, longest)
+    )
+    steps = jax.tree.map(jnp.where, ignored, own, admitted)
+    u = jax.tree.map(jnp.sqrt, steps)
     K, free = reduced_hessian(H, P, u)
     # This is (landing - x)/u, but keeps a gradient that is too small to move x.
-    b = jax.tree.map(lambda g, v, p, u: -u * g - (v - p) / u, point.grad, v, landing, u)
+    b = jax.tree.map(lambda g, v, p, u: -u * g - (v - p) / u, g, v, landing, u)
+    v = vectors.sub(v, mul(vectors.sub(steps, admitted), g))
 
     def land(z: Vector) -> tuple[Vector, Vector]:
         moved = vectors.add_scaled(v, 1.0, mul(u, z))
-        end = penalty.prox(moved, steps)
+        end = prox(moved)
         return end, divide(vectors.sub(moved, end), steps)
 
-    return NewtonSystem(K, free(vectors.sub(b, mul(u, H(mul(u, b))))), u, free, b, land, None)
+    # At a vertex P is zero but for rounding, which would pass for a slope on flat ground.
+    moves = vectors.largest(Pr) > jnp.finfo(point.value.dtype).eps ** 0.5
+    rhs = jax.tree.map(lambda r: jnp.where(moves, r, 0), free(vectors.sub(b, mul(u, H(mul(u, b))))))
+    shortfall = jax.tree.map(lambda own, t, Pr: jnp.where(Pr == 0, 1, own / t), own, steps, Pr)
+    return NewtonSystem(K, rhs, u, free, b, land, None, vectors.largest(shortfall))

@@ -124,7 +124,7 @@ def _solve_dual(A: Array, b: Array, v: Array, steps: Array, box: Separable) -> t
         slope, moved = jnp.sum(d * new.residual), jnp.sum((new.x - old.x) ** 2 / steps)
         ascends = (slope + moved / 2 >= 0) | (old.damping == 1)  # by strong convexity
         left = jnp.minimum(ratio(abs(slope), jnp.sum(d * old.residual), 1.0), 1 / 3)
-        damping = jnp.clip(old.damping * jnp.where(ascends, jnp.maximum(left, 1e-3), 10), eps, 1)
+        damping = jnp.clip(old.damping * jnp.where(ascends, jnp.maximum(left, 1e-3), 10), eps**3, 1)
         return vectors.where(ascends, new, old)._replace(
             damping=damping, iterations=old.iterations + 1
         )

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from accgraal_jax import prox as specs
 from accgraal_jax._src import vectors
+from accgraal_jax._src.control import follow
 from accgraal_jax._src.inputs.layout import Layout
 from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.vectors import Vector
@@ -42,15 +43,44 @@ def group_lasso(spec: specs.GroupLasso, layout: Layout) -> Coupled:
         )[0]
 
     def prox(v: Vector, steps: Vector) -> Vector:
-        def shrink(v: Array, norm: Array, step: Array, w: Array) -> Array:
-            kept = (norm > step * w) | (w == 0)
-            return jnp.where(kept, v * (1 - vectors.ratio(step * w, norm, 0.0)), 0)
-
-        return jax.tree.map(shrink, v, norms(v), steps, strength)
-
-    def admit(diagonal: Vector) -> Vector:
-        tied = over_groups(jax.ops.segment_min, diagonal)
-        return jax.tree.map(lambda w, d, tied: jnp.where(w == 0, d, tied), strength, diagonal, tied)
+        thresholds = vectors.mul(steps, strength)
+        leaves = zip(layout.split(v), layout.split(thresholds), ids)
+        return layout.join(
+            [_shrink(v.ravel(), c.ravel(), i.ravel()).reshape(v.shape) for v, c, i in leaves]
+        )
 
     valid = vectors.sums(lambda w: (~(w >= 0),), strength)[0] == 0
-    return Coupled(value, prox, admit, project=lambda x: x, is_valid=valid)
+    return Coupled(value, prox, admit=lambda d: d, project=lambda x: x, is_valid=valid)
+
+
+def _shrink(v: Array, thresholds: Array, ids: Array) -> Array:
+    """The prox in a diagonal metric: xᵢ = vᵢ·r/(r + thresholdᵢ), where r is its group's norm.
+
+    That makes r the root of a trust region's secular equation, ‖v/(r + thresholds)‖ = 1, or zero.
+    """
+
+    def sums(r: Array) -> tuple[Array, Array]:
+        """That norm squared, and half the rate at which it falls."""
+        inverse = vectors.ratio(1.0, r[ids] + thresholds, 0.0)
+        squares = (v * inverse) ** 2
+        totals = jax.ops.segment_sum(jnp.stack([squares, squares * inverse], 1), ids, v.size)
+        return totals[:, 0], totals[:, 1]
+
+    def newton(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """On the norm's reciprocal, which is concave. Equal thresholds take one step."""
+        r, (squared, rate) = carry[0], sums(carry[0])
+        excess = jnp.maximum(jnp.sqrt(squared) - 1, 0)
+        risen = r + excess * vectors.ratio(squared, rate, 0.0)
+        return risen, jnp.any((excess > jnp.finfo(v.dtype).eps ** 0.5) & (risen > r))
+
+    def solve(_: Any, r: Array) -> Array:
+        return lax.while_loop(lambda carry: carry[1], newton, follow((r, jnp.bool(True)), r))[0]
+
+    least = jnp.maximum(jax.ops.segment_max(abs(v) - thresholds, ids, v.size), 0)
+    r = lax.custom_root(
+        lambda r: jnp.where(r > 0, sums(r)[0] - 1, r),
+        lax.stop_gradient(least),
+        solve,
+        lambda slope, change: change / slope(jnp.ones_like(change)),
+    )[ids]
+    return v * vectors.ratio(r, r + thresholds, 1.0)

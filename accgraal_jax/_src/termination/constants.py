@@ -45,6 +45,7 @@ QUIETER = 4  # and counts for only so much, since rounding that x does not chang
 STRETCH = 5  # times tol, by which an entry of faint curvature is moved to see its gradient follow
 DEPARTURE = 1 / 2  # of the distance by which it does not follow; x lies that far off on average
 FOLLOWED = 0.01  # the share of a flat direction's slope at which a search along it ends
+PROX_ROUNDINGS = 1 / 16  # of x; the worst is ¼, but then most right answers would be refused
 MOST_NOISE = 100  # roundings of the size of x and f; a larger jump in the gradient is a kink
 CANCELS = 1e-4  # roundings of x; more noise shows that large terms cancel, and may leave a bias
 BIAS = 20  # times that noise, summed with one sign; weights that should add to 1 have shown 9

@@ -146,7 +146,10 @@ def estimate(
     step = jnp.maximum(taken, length(second, landing.offset, loose))
     step = jnp.maximum(step, largest(mul(loose, weak.step)))
     near = (jnp.minimum(error, step) <= tol) | is_averaged
-    hidden, looks = noise.in_faint_entries(problem, here, landing.end, loose, tol, near)
+    if isinstance(problem.penalty, Coupled):
+        hidden, looks = noise.in_prox(here, weak.curvature), jnp.int32(0)
+    else:
+        hidden, looks = noise.in_faint_entries(problem, here, landing.end, loose, tol, near)
     error, step = jnp.maximum(error, hidden), jnp.maximum(step, hidden)
     finished = probe.finished & first.finished & second.finished
     known = finished & ~weak.slopes & jnp.isfinite(landing.end.value + error)

@@ -50,6 +50,17 @@ def in_slopes(problem: Problem, point: Point, rays: Vector, seed: Array) -> Arra
     return jnp.where(jnp.isfinite(changes), changes, 0).max(axis=0)
 
 
+def in_prox(here: NewtonSystem, curvature: Array) -> Array:
+    """The error that a prox's rounding may hide, given the least curvature in the Newton system.
+
+    If an entry's step falls far short of Jacobi's, the pull on it is too small to change its
+    digits. No sample shows that, and the entry passes for flat.
+    """
+    condition = jnp.minimum(here.shortfall, vectors.ratio(1.0, curvature, jnp.inf))
+    error = c.PROX_ROUNDINGS * c.eps(curvature.dtype) * condition
+    return jnp.where(error < 1, error, jnp.inf)
+
+
 def in_faint_entries(
     problem: Problem, here: NewtonSystem, end: Point, weights: Vector, tol: Array, wanted: Array
 ) -> tuple[Array, Array]:
@@ -61,8 +72,7 @@ def in_faint_entries(
     """
     penalty, x, u = problem.penalty, end.x, here.scaling
     none = jnp.zeros_like(end.value)
-    if isinstance(penalty, Coupled):  # its domain need not hold both sides of x
-        return none, jnp.int32(0)
+    assert not isinstance(penalty, Coupled)  # its domain need not hold both sides of x
     span = vectors.largest(vectors.divide(x, u))
     least = jnp.sqrt(tol / (c.NOISE_MARGIN * c.eps(tol.dtype)))
     most = c.MOST_NOISE * c.eps(tol.dtype) * (span**2 + abs(end.value))
@@ -83,7 +93,7 @@ def in_faint_entries(
         def departure(g: Array, Hv: Array, v: Array, u: Array, w: Array) -> Array:
             # Even across a kink, the gradient's rise should lie between what the two ends say.
             rise, ends = g[1:] - g[:-1], (Hv[1:], Hv[:-1])
-            off = abs(rise - jnp.clip(rise, jnp.minimum(*ends), jnp.maximum(*ends))).max(axis=0)
+            off = jnp.fmax(*abs(rise - jnp.clip(rise, jnp.minimum(*ends), jnp.maximum(*ends))))
             return jnp.where((v > 0) & (off * u < most * w), off * u * w, 0)
 
         seen = lax.map(sample, jnp.arange(-1, 2).astype(tol.dtype))
