@@ -59,34 +59,33 @@ def by_differences(function: Operator, x: Vector) -> Operator:
     return difference
 
 
-def is_right(
-    P: Operator, prox: Operator, v: Vector, landing: Vector, grad: Vector, scaling: Vector
-) -> Array:
-    """Whether P is the derivative of a user's prox at v. Through a bisection, JAX's is not.
+def is_right(prox: Operator, v: Vector, landing: Vector) -> Array:
+    """Whether JAX's derivative of a user's prox is right near v. Through a bisection it is not.
 
-    The trial goes downhill in the Jacobi `scaling`, where an overlooked constraint shows most.
-    Either one-sided difference may agree, since there may be a kink on the other side.
+    The trial leans the way that the prox moved v, where a constraint that JAX overlooks shows most.
+    It starts a little way along, since faint pulls crowd v with kinks, and either side may agree.
     """
-    units = vectors.scale(1 / vectors.largest(scaling), scaling)
-    sizes = vectors.mul(units, vectors.random_signs(v, jnp.int32(0)))
+    signs = vectors.random_signs(v, jnp.int32(0))
     trial = jax.tree.map(
-        lambda r, g, v, p: jnp.copysign(r, jnp.where(v == p, -g, v - p)), sizes, grad, v, landing
+        lambda r, v, p: jnp.where(v == p, r, abs(r) * jnp.sign(v - p)), signs, v, landing
     )
-    size = vectors.largest(vectors.divide(v, units))
-    h, expected = 4 * jnp.finfo(size.dtype).eps ** 0.5 * jnp.where(size > 0, size, 1), P(trial)
+    size = vectors.largest(v)
+    way = jnp.finfo(size.dtype).eps ** (1 / 3) * jnp.where(size > 0, size, 1)
+    v = vectors.add_scaled(v, way, trial)
+    landing, expected = jax.jvp(prox, (v,), (trial,))
 
     def mismatch(h: Array) -> Array:
         change = vectors.sub(prox(vectors.add_scaled(v, h, trial)), landing)
         return vectors.largest(vectors.add_scaled(expected, -1 / h, change))
 
-    return jnp.min(lax.map(mismatch, jnp.stack([h, -h, h / 16, -h / 16]))) <= 0.03
+    return jnp.min(lax.map(mismatch, way / jnp.array([8, -8, 128, -128], way.dtype))) <= 0.03
 
 
-def of_custom_prox(prox: Operator, v: Vector, grad: Vector, scaling: Vector) -> tuple[Vector, Operator]:
+def of_custom_prox(prox: Operator, v: Vector) -> tuple[Vector, Operator]:
     """prox(v) and its derivative there: JAX's if that is right, or else by differences."""
     differences = by_differences(prox, v)
     if not has_derivative(prox, v):
         return prox(v), differences
     landing, P = jax.linearize(prox, v)
-    right = is_right(P, prox, v, landing, grad, scaling)
+    right = is_right(prox, v, landing)
     return landing, lambda z: lax.cond(right, P, differences, z)

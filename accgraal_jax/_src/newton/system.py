@@ -112,10 +112,7 @@ def _coupled(point: Point, H: Operator, penalty: Coupled, jacobi: Vector) -> New
     def prox(v: Vector) -> Vector:
         return penalty.prox(v, admitted)
 
-    if penalty.is_custom:
-        landing, P = linearisation.of_custom_prox(prox, v, g, jacobi)
-    else:
-        landing, P = jax.linearize(prox, v)
+    landing, P = (linearisation.of_custom_prox if penalty.is_custom else jax.linearize)(prox, v)
     r = vectors.random_signs(v, jnp.int32(0))
     Pr, longest = P(r), jax.tree.map(lambda t: jnp.full_like(t, vectors.largest(own)), own)
     ignored = jax.tree.map(
@@ -124,9 +121,10 @@ def _coupled(point: Point, H: Operator, penalty: Coupled, jacobi: Vector) -> New
     steps = jax.tree.map(jnp.where, ignored, own, admitted)
     u = jax.tree.map(jnp.sqrt, steps)
     K, free = reduced_hessian(H, P, u)
-    # This is (landing - x)/u, but keeps a gradient that is too small to move x.
-    b = jax.tree.map(lambda g, v, p, u: -u * g - (v - p) / u, g, v, landing, u)
-    v = vectors.sub(v, mul(vectors.sub(steps, admitted), g))
+    b = divide(vectors.sub(landing, x), u)
+    # What v lacks of the gradient step, such as a pull that is too small to move x.
+    rest = jax.tree.map(lambda x, v, g, u: (x - v) / u - u * g, x, v, g, u)
+    rhs = free(vectors.sub(vectors.add_scaled(b, 1.0, rest), mul(u, H(mul(u, b)))))
 
     def land(z: Vector) -> tuple[Vector, Vector]:
         moved = vectors.add_scaled(v, 1.0, mul(u, z))
@@ -135,6 +133,6 @@ def _coupled(point: Point, H: Operator, penalty: Coupled, jacobi: Vector) -> New
 
     # At a vertex P is zero but for rounding, which would pass for a slope on flat ground.
     moves = vectors.largest(Pr) > jnp.finfo(point.value.dtype).eps ** 0.5
-    rhs = jax.tree.map(lambda r: jnp.where(moves, r, 0), free(vectors.sub(b, mul(u, H(mul(u, b))))))
+    rhs = jax.tree.map(lambda r: jnp.where(moves, r, 0), rhs)
     shortfall = jax.tree.map(lambda own, t, Pr: jnp.where(Pr == 0, 1, own / t), own, steps, Pr)
     return NewtonSystem(K, rhs, u, free, b, land, None, vectors.largest(shortfall))

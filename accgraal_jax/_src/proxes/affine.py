@@ -99,7 +99,6 @@ def _prox(A: Array, b: Array, box: Separable, v: Array, steps: Array) -> Array:
 
 def _solve_dual(A: Array, b: Array, v: Array, steps: Array, box: Separable) -> tuple[_Dual, Array]:
     eps, units = float(jnp.finfo(v.dtype).eps), jnp.sqrt(steps)
-    reach = times(abs(A), units)
 
     def at(multipliers: Array, shifted: Array, damping: Any, iterations: Any) -> _Dual:
         x = box.prox(shifted, steps)
@@ -107,7 +106,8 @@ def _solve_dual(A: Array, b: Array, v: Array, steps: Array, box: Separable) -> t
 
     def is_met(dual: _Dual) -> Array:
         size = jnp.max(abs(jnp.where(_is_free(box, dual.x), dual.shifted, dual.x)) / units)
-        return jnp.all(abs(dual.residual) <= 8 * eps * (reach * size + abs(b)))
+        terms = jnp.minimum(units * size, jnp.max(abs(dual.x)))
+        return jnp.all(abs(dual.residual) <= 8 * eps * (times(abs(A), terms) + abs(b)))
 
     def going(dual: _Dual) -> Array:
         return (

@@ -40,11 +40,11 @@ def tangent(
         return prox(penalty, descend(f))
 
     b = jax.jvp(fixed_point_map, (data,), (data_dot,))[1]
-    (grad, H), v = jax.linearize(jax.grad(f), x), descend(f)
+    H, v = jax.linearize(jax.grad(f), x)[1], descend(f)
     landing, P = jax.linearize(lambda v: prox(penalty, v), v)
     right: Array | bool = True
     if isinstance(penalty, Coupled) and penalty.is_custom:
-        right = linearisation.is_right(P, lambda v: prox(penalty, v), v, landing, grad, scaling)
+        right = linearisation.is_right(lambda v: prox(penalty, v), v, landing)
     u = jax.tree.map(jnp.sqrt, steps)
     return _solve(H, P, b, u, metric if penalty is None else None, wanted, right)
 
