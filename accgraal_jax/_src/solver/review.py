@@ -108,8 +108,7 @@ class Review:
         close = found.steady & (jnp.minimum(found.error, found.step) <= tol)
         close |= status == Status.SUCCESS
         slack = jnp.where(close, jnp.finfo(slack.dtype).max, slack)
-        ceiling = steps.Stepper(self.problem, self.method, run.energy).ceiling(walk.state)
-        ceiling = jnp.where(close, jnp.inf, ceiling)
+        ceiling = jnp.where(close, jnp.inf, steps.ceiling(self.problem, walk.state, run.energy))
         state, outcome = self.method.consider(walk.state, found.end, found.xi, ceiling, slack)
         radius = jnp.maximum(
             state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)

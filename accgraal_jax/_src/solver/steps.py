@@ -42,7 +42,7 @@ class Stepper:
     def run(self, walk: Walk, going: Callable[[Walk], Array]) -> Walk:
         def loop(walk: Walk, step: Callable[[Walk, Array], Walk], accelerated: bool) -> Walk:
             def body(walk: Walk) -> Walk:
-                return step(walk, self.ceiling(walk.state))
+                return step(walk, ceiling(self.problem, walk.state, self.energy))
 
             def its_turn(walk: Walk) -> Array:
                 return going(walk) & (walk.state.safeguard.accelerated == accelerated)
@@ -53,19 +53,11 @@ class Stepper:
             walk = loop(walk, self._quasi_newton, False)
         return loop(walk, self._accelerated if walk.paper is None else self._paper, True)
 
-    def ceiling(self, state: OneCallState) -> Array:
-        """The rise in F's value that may be rounding."""
-        return self._rounding(self.energy + (abs(state.best.value) + abs(state.penalty_value)))
-
-    def _rounding(self, size: Array) -> Array:
-        return VALUE_ROUNDINGS * self.problem.value_eps * size
-
     def _quasi_newton(self, walk: Walk, ceiling: Array) -> Walk:
         query, move = self.method.quasi_newton_query(walk.state)
         point = self.problem.evaluate(query)
-        stepped = self.method.quasi_newton_step(
-            walk.state, point, move, ceiling, self._rounding(self.energy)
-        )
+        noise = VALUE_ROUNDINGS * self.problem.value_eps * self.energy
+        stepped = self.method.quasi_newton_step(walk.state, point, move, ceiling, noise)
         return take(walk, *stepped, Step.QUASI_NEWTON)
 
     def _accelerated(self, walk: Walk, ceiling: Array) -> Walk:
@@ -87,6 +79,12 @@ class Stepper:
         state = state.replace(safeguard=state.safeguard.observe(state.residual, False))
         outcome = Outcome(seen, first.accepted | second.accepted, state.best.grad)
         return take(walk._replace(paper=paper), state, outcome, Step.ACCELERATED)
+
+
+def ceiling(problem: Problem, state: OneCallState, energy: Array) -> Array:
+    """The rise in F's value that may be rounding."""
+    size = energy + (abs(state.best.value) + abs(state.penalty_value))
+    return VALUE_ROUNDINGS * problem.value_eps * size
 
 
 def take(walk: Walk, state: OneCallState, outcome: Outcome, kind: Step) -> Walk:

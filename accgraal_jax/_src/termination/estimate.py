@@ -45,6 +45,13 @@ class Estimate(NamedTuple):
     evaluations: Array
 
 
+class _Notes(NamedTuple):
+    """What the solves hand on."""
+
+    weights: Vector
+    landing: Landing
+
+
 def error_scale(x: Vector, x0: Vector, u: Vector, tol: Array, share: Vector = None) -> Vector:
     """What `tol` is relative to: an entry's own size, plus a `share` of x's in the entry's unit.
 
@@ -86,7 +93,7 @@ def estimate(
     def accuracy(probe: Solved) -> Array:
         return jnp.where(probe.flat, jnp.minimum(c.FLAT_ACCURACY, enough), enough)
 
-    def weights(probe: Solved) -> Vector:
+    def weigh(probe: Solved) -> Vector:
         """Of a scaled step's entries. One that errs alone is a problem of its own.
 
         Then K is the identity on it, or a weak direction moves it far more than the others.
@@ -101,31 +108,33 @@ def estimate(
         shares = jax.tree.map(share, probe.solution, probe.image)
         return divide(here.scaling, error_scale(point.x, problem.x0, u, tol, shares))
 
-    def newton_task(start: Vector, probe: Solved, accuracy: Array) -> Task:
-        return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights(probe)), budget)
+    def newton_task(start: Vector, probe: Solved, weights: Vector, accuracy: Array) -> Task:
+        return Task(start, vectors.scale(ratio(gain(probe), accuracy, 0.0), weights), budget)
 
-    def shrink_random(_: list[Solved], landing: Landing) -> tuple[Task, Landing]:
+    def shrink_random(_: list[Solved], notes: _Notes) -> tuple[Task, _Notes]:
         even = jax.tree.map(lambda w: 0 * w + 1 / c.MISS_ODDS, loose)
-        return Task(here.free(vectors.random_signs(u, 16 * age)), even, budget, True), landing
+        return Task(here.free(vectors.random_signs(u, 16 * age)), even, budget, True), notes
 
-    def first_step(done: list[Solved], landing: Landing) -> tuple[Task, Landing]:
+    def first_step(done: list[Solved], notes: _Notes) -> tuple[Task, _Notes]:
         probe = done[0]
+        notes = notes._replace(weights=weigh(probe))
         # However short the step, it must be solved for, to show whether the Hessian lasts.
         share = c.SOLVE_SHARE**2 * gain(probe) * largest(mul(loose, chord))
-        return newton_task(chord, probe, jnp.minimum(accuracy(probe), share)), landing
+        return newton_task(chord, probe, notes.weights, jnp.minimum(accuracy(probe), share)), notes
 
-    def second_step(done: list[Solved], _: Landing) -> tuple[Task, Landing]:
+    def second_step(done: list[Solved], notes: _Notes) -> tuple[Task, _Notes]:
         probe, first = done[:2]
         z = vectors.add_scaled(first.solution, (~probe.flat).astype(tol.dtype), first.left)
         # K should act as it did on the weak directions, which fill the probe, and on the step.
         trial = vectors.add_scaled(probe.solution, ratio(2.0, largest(chord), 0.0), first.solution)
         landing = land(problem, here, M, u, z, trial)
-        task = newton_task(M(landing.rhs), probe, accuracy(probe))
-        return task._replace(budget=jnp.where(probe.finished & first.finished, budget, 0)), landing
+        task = newton_task(M(landing.rhs), probe, notes.weights, accuracy(probe))
+        task = task._replace(budget=jnp.where(probe.finished & first.finished, budget, 0))
+        return task, notes._replace(landing=landing)
 
     stages = shrink_random, first_step, second_step
-    blank = Landing.blank(point, problem.penalty)
-    solves, landing = krylov.solve_in_turn(here.K, M, stages, blank, flat_curvature)
+    blank = _Notes(loose, Landing.blank(point, problem.penalty))
+    solves, (weights, landing) = krylov.solve_in_turn(here.K, M, stages, blank, flat_curvature)
     probe, first, second = solves
     weak = weakest.examine(problem, here, M, landing, solves, accuracy(probe), age)
 
@@ -140,7 +149,7 @@ def estimate(
     squared, reach = vectors.sums(
         lambda d, own, u: (d * d, abs(d) * own / u), weak.step, own, here.scaling
     )
-    error = jnp.maximum(length(second, landing.offset, weights(probe)), ratio(squared, reach, 0.0))
+    error = jnp.maximum(length(second, landing.offset, weights), ratio(squared, reach, 0.0))
     taken = length(first, here.offset, loose)
     error = jnp.where(is_averaged, jnp.maximum(error / c.QUIETER, c.HESSIAN_DRIFT * taken), error)
     step = jnp.maximum(taken, length(second, landing.offset, loose))
