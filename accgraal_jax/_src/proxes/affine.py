@@ -1,7 +1,7 @@
 """Equality constraints Ax = b, within bounds and under an L1 penalty.
 
 For the right multipliers λ, the prox is the separable one at v - steps·Aᵀλ. Newton's method on the
-dual finds them, and takes one iteration for each guess at which entries are held.
+dual finds them, with a line search. Each iteration is a guess at which entries are held.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,8 @@ from accgraal_jax._src.precision import times
 from accgraal_jax._src.vectors import Vector, ratio, ravel
 
 MOST_ROWS = 1024
-_MOST_ITERATIONS = 200
+_MOST_ITERATIONS, _BISECTIONS = 200, 16
+_RELAXATION = 0.03  # of the damping, after a whole step
 _DEPENDENT = 0.75  # the share of its digits that a redundant row loses against the others
 _MET = 0.6  # the share of the digits to which redundant rows must agree
 _MARGIN, _LEAST_MARGIN = 1e-2, 1e-9  # of its distance from a bound, that a start keeps if it can
@@ -75,7 +76,7 @@ class _Dual(NamedTuple):
     shifted: Array  # v - steps·Aᵀλ
     x: Array
     residual: Array  # Ax - b, the dual's gradient
-    damping: Array  # the weight of held entries in the dual's Hessian; at 1 no step is too long
+    damping: Array  # the weight of held entries in the dual's Hessian; so much of a step is safe
     iterations: Array
 
 
@@ -118,16 +119,24 @@ def _solve_dual(A: Array, b: Array, v: Array, steps: Array, box: Separable) -> t
         weights = jnp.where(_is_free(box, old.x), units, jnp.sqrt(old.damping) * units)
         T = _whitening(A * weights[None, :])
         d = times(times(T, old.residual), T)
-        new = at(
-            old.multipliers + d, old.shifted - steps * times(d, A), old.damping, old.iterations
-        )
-        slope, moved = jnp.sum(d * new.residual), jnp.sum((new.x - old.x) ** 2 / steps)
-        ascends = (slope + moved / 2 >= 0) | (old.damping == 1)  # by strong convexity
-        left = jnp.minimum(ratio(abs(slope), jnp.sum(d * old.residual), 1.0), 1 / 3)
-        damping = jnp.clip(old.damping * jnp.where(ascends, jnp.maximum(left, 1e-3), 10), eps**3, 1)
-        return vectors.where(ascends, new, old)._replace(
-            damping=damping, iterations=old.iterations + 1
-        )
+        normal, promised = times(d, A), jnp.sum(d * old.residual)
+
+        def slope(t: Array) -> Array:
+            x = box.prox(old.shifted - t * steps * normal, steps)
+            return promised + jnp.sum(normal * (x - old.x))
+
+        def bisect(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bracket
+            t = jnp.sqrt(low) * jnp.sqrt(high)
+            return vectors.where(slope(t) > 0, (t, high), (low, t))
+
+        # A step that overshoots stops just past the top, so that the entry in its way is freed.
+        whole = jnp.ones_like(promised)
+        looks = jnp.where(slope(whole) < -promised / 4, jnp.int32(_BISECTIONS), 0)
+        t = lax.fori_loop(0 * looks, looks, bisect, follow((old.damping, whole), d))[1]
+        damping = jnp.clip(_RELAXATION * old.damping * lax.rsqrt(t), eps**3, 1)
+        shifted = old.shifted - t * steps * normal
+        return at(old.multipliers + t * d, shifted, damping, old.iterations + 1)
 
     first = at(0 * b, v, jnp.asarray(0.01, v.dtype), jnp.int32(0))
     dual = lax.while_loop(going, iterate, follow(first, first.residual))
