@@ -31,6 +31,42 @@ def test_answers_match_slsqp(build, dtype, tol):
     np.testing.assert_allclose(job.A @ np.asarray(sol.x), job.b, rtol=tol / 100)
 
 
+def test_a_corner_of_the_simplex(both_dtypes):
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        X, corner = rng.normal(size=(100, 10)) * 10 ** rng.uniform(-0.3, 0.3, 10), np.eye(10)[0]
+        y = X @ corner + X @ np.linalg.solve(X.T @ X, 100 * corner)  # the gradient is -corner
+        sol = ag.minimize(
+            objectives.least_squares, 0 * corner, (X, y), bounds=(0, 1e3), equality=([1] * 10, 1)
+        )
+        assert sol.success and sol.unique, seed
+        np.testing.assert_allclose(sol.x, corner, atol=1e-6)
+
+
+@pytest.mark.parametrize(("rows", "digits"), [(20, 1.5), (1, 4)])
+def test_raw_scales_within_bounds(rows, digits, float32):
+    solved = 0
+    for seed in range(30):
+        # The answer and its multipliers are drawn first, and y is made to fit them.
+        rng = np.random.default_rng(seed)
+        Z, scales = rng.normal(size=(100, 40)), 10 ** rng.uniform(-digits, digits, 40)
+        A = np.r_[np.ones((1, 40)), rng.normal(size=(rows - 1, 40))]
+        x = (rng.random(40) < 0.7) * rng.uniform(0.5, 1, 40) / scales.clip(1)
+        slope = (x == 0) * scales * rng.random(40)
+        y = Z @ (scales * x - np.linalg.solve(Z.T @ Z / 100, slope / scales))
+        sol = ag.minimize(
+            objectives.least_squares,
+            np.zeros(40),
+            (Z * scales, y),
+            bounds=(0, None),
+            equality=(A, A @ x),
+        )
+        solved += bool(sol.success)
+        np.testing.assert_allclose(A @ np.asarray(sol.x), A @ x, atol=1e-4)
+        assert not sol.success or abs(scales * (sol.x - x)).max() < 3e-3, seed
+    assert solved >= 27
+
+
 def test_entropy_may_have_its_bound_at_zero():
     faces, rate = np.arange(40.0), 0.3
     expected = np.exp(-rate * faces) / np.exp(-rate * faces).sum()

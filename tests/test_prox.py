@@ -125,6 +125,61 @@ def test_group_lasso_on_mixed_scales_meets_its_optimality_conditions():
     )
 
 
+def raw_fit(seed, digits):
+    """Least squares on features whose scales run over so many digits each way."""
+    rng = np.random.default_rng(seed)
+    Z = rng.normal(size=(100, 10)) + rng.normal(size=(100, 1)) / 2
+    return Z, 10 ** rng.uniform(-digits, digits, 10), Z @ rng.normal(size=10) + rng.normal(size=100)
+
+
+def solve_raw(Z, scales, y, prox, expected):
+    """The solution, and its error in the standardised coefficients."""
+    sol = ag.minimize(objectives.least_squares, np.zeros(10), (Z * scales, y), prox=prox)
+    return sol, abs(scales * np.asarray(sol.x) - expected).max()
+
+
+def test_group_lasso_undoes_raw_scales_within_a_group(float32):
+    for seed in range(30):
+        Z, scales, y = raw_fit(seed, 1 + seed % 5)
+        ridge = scales.min() ** 2  # the same answer, if the strength is this times its norm
+        expected = np.linalg.solve(Z.T @ Z / 100 + np.diag(ridge / scales**2), Z.T @ y / 100)
+        prox = ag.prox.group_lasso(float(ridge * np.linalg.norm(expected / scales)))
+        sol, error = solve_raw(Z, scales, y, prox, expected)
+        assert sol.success and sol.unique and error < 1e-3, seed
+
+
+def test_a_projection_undoes_the_raw_scales_of_entries_that_it_leaves_free(both_dtypes):
+    for seed in range(40):
+        Z, scales, y = raw_fit(seed, 1 + seed % 4)
+        expected = scipy.optimize.nnls(Z, y)[0]
+        sol, error = solve_raw(Z, scales, y, optax.projections.projection_non_negative, expected)
+        assert sol.success and sol.unique and error < 1e-3, seed
+
+
+def test_a_custom_prox_fails_where_raw_scales_hide_its_pull(float32):
+    soft = lambda v, step, weight: jnp.sign(v) * jnp.maximum(abs(v) - step * weight, 0)
+    penalty, solved = lambda x, weight: weight @ abs(x), []
+    for seed in range(40):
+        Z, scales, y = raw_fit(seed, 1 + seed % 4)
+        expected = linear_model.Lasso(0.1, fit_intercept=False, tol=1e-10).fit(Z, y).coef_
+        sol, error = solve_raw(Z, scales, y, ag.prox.custom(soft, penalty, scales / 10), expected)
+        assert sol.success or seed % 4, seed
+        assert not sol.success or error < 3e-3, seed
+        solved.append(bool(sol.success))
+    assert not all(solved)
+
+
+def test_faint_pulls_at_a_kink_do_not_discredit_a_projections_derivative():
+    for seed in range(20):
+        Z, scales, y = raw_fit(seed, 2.5)
+        fit = functools.partial(
+            ag.minimize, objectives.least_squares, np.zeros(10), (Z * scales, y)
+        )
+        sol = fit(prox=optax.projections.projection_simplex)
+        assert sol.success, seed
+        np.testing.assert_allclose(sol.x, fit(bounds=(0, 2), equality=([1] * 10, 1)).x, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "project",
     [

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import accgraal_jax as ag
-from examples.benchmarks import objectives, separation
+from examples.benchmarks import generated, objectives, separation
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,7 @@ from examples.benchmarks import objectives, separation
         (["limited memory"], 1),
         (["nonnegative"], 0),
         (["equality"], 1),
+        (["projection"], 1),
     ],
 )
 def test_the_status_agrees_with_a_linear_program(kinds, first):
@@ -28,7 +29,23 @@ def test_the_status_agrees_with_a_linear_program(kinds, first):
             if status not in ([ag.Status.NO_MINIMISER] if is_separated else ends):
                 wrong.append((design, kind, seed, status))
     # Splines on so few rows are a known limit.
-    assert len(wrong) <= 2 * len(kinds) and {design for design, *_ in wrong} <= {"splines"}, wrong
+    assert len(wrong) <= 2 and {design for design, *_ in wrong} <= {"splines"}, wrong
+
+
+def test_a_narrow_cone_of_recession_is_found_along_the_newton_step(monkeypatch):
+    monkeypatch.setattr(separation, "DESIGNS", {"splines": 1.0})
+    fits = [separation.fit("logistic", seed) for seed in range(0, 400, 2)]
+    found = [status == ag.Status.NO_MINIMISER for _, is_separated, status in fits if is_separated]
+    assert len(found) > 50 and np.mean(found) > 0.92
+    assert all(fit.is_separated for fit in fits if fit.status == ag.Status.NO_MINIMISER)
+
+
+@pytest.mark.parametrize("seed", [12262, 13098])
+def test_a_faint_rise_beyond_an_exponential_is_not_taken_for_rounding(seed, float32):
+    case = generated.draw(seed)
+    sol = ag.minimize(generated.objective, case.x0, (case.data,))
+    assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
+    assert case.error(sol.x) <= 30 * case.tol
 
 
 def test_the_linear_program_heeds_bounds_and_equalities():

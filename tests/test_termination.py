@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 
+from accgraal_jax._src.newton import system
 from accgraal_jax._src.newton.work import Work
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import noise, tail
@@ -81,6 +82,20 @@ def test_a_mean_of_gradients_has_less_rounding(float32):
     point = problem.evaluate(jnp.asarray(x))
     mean, _ = noise.averaged(problem, point, jnp.bool(True), jnp.int32(0))
     assert np.linalg.norm(mean.grad - exact) < np.linalg.norm(point.grad - exact) / 4
+
+
+@pytest.mark.parametrize("edge", [0, 0.9999])
+def test_a_coarse_gradient_counts_as_error_though_another_entry_is_near_its_edge(edge, float32):
+    def fun(x):  # the second entry's gradient moves in steps, a tenth of x apart
+        coarse = (1 + 1e-6 * (x[1] - 1)) ** 2 / 2e-6 - x[1]
+        return (x[0] - 1) ** 2 + coarse - 1e-14 * jnp.log(x[2] - edge)
+
+    problem, x = problem_of(fun, 3), jnp.ones(3)
+    point, H = problem.expand(x)
+    u = jnp.diag(jax.hessian(fun)(x)) ** -0.5
+    here, tol = system.at(point, H, None, u), jnp.float32(3e-4)
+    hidden, _ = noise.in_faint_entries(problem, here, point, u / 2, tol, jnp.bool(True))
+    assert hidden > 10 * tol
 
 
 @pytest.mark.parametrize("weight", [1, 1e-12, 1e-17])

@@ -134,7 +134,10 @@ def _solve_dual(A: Array, b: Array, v: Array, steps: Array, box: Separable) -> t
         whole = jnp.ones_like(promised)
         looks = jnp.where(slope(whole) < -promised / 4, jnp.int32(_BISECTIONS), 0)
         t = lax.fori_loop(0 * looks, looks, bisect, follow((old.damping, whole), d))[1]
-        damping = jnp.clip(_RELAXATION * old.damping * lax.rsqrt(t), eps**3, 1)
+        # With too little damping, a row whose entries are all held passes for redundant.
+        lost = jnp.any((jnp.diagonal(T) == 0) & jnp.any(A != 0, axis=1))
+        factor = jnp.where(lost, 1 / _RELAXATION, _RELAXATION * lax.rsqrt(t))
+        damping = jnp.clip(factor * old.damping, eps**3, 1)
         shifted = old.shifted - t * steps * normal
         return at(old.multipliers + t * d, shifted, damping, old.iterations + 1)
 

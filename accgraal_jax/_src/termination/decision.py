@@ -61,7 +61,8 @@ def decide(
     doubtful = collapsed | stalled | (converged & found.faint)
     # A start high on exponentials collapses too, so the search is kept cheap while x moves.
     budget = jnp.where(converged | stalled, c.budget(patience.age), found.products)
-    step = vectors.sub(found.end.x, point.x)
+    # A step that leaves the Hessian as it was is not down a tail.
+    step = vectors.scale((~found.steady).astype(tol.dtype), vectors.sub(found.end.x, point.x))
     tail = recession.search(
         problem, start, point, step, curvature, doubtful, converged, budget, 16 * patience.age
     )

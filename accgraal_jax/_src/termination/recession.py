@@ -76,7 +76,8 @@ def search(
         return wanted & ~carry[1].found & (carry[0] < jnp.where(largest(start.x) > 0, 3, 2))
 
     none = jnp.int32(0)
-    blank = follow((none, Search(none > 0, none, none)), wanted)
+    first = jnp.where(largest(step) > 0, none, 1)
+    blank = follow((first, Search(none > 0, none, none)), wanted)
     if problem.is_piecewise_quadratic:  # it attains any finite infimum, by Frank and Wolfe
         return blank[1]
     return lax.while_loop(going, look, blank)[1]
