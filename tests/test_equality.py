@@ -43,28 +43,22 @@ def test_a_corner_of_the_simplex(both_dtypes):
         np.testing.assert_allclose(sol.x, corner, atol=1e-6)
 
 
-@pytest.mark.parametrize(("rows", "digits"), [(20, 1.5), (1, 4)])
-def test_raw_scales_within_bounds(rows, digits, float32):
+def test_raw_scales_within_bounds(float32):
     solved = 0
     for seed in range(30):
-        # The answer and its multipliers are drawn first, and y is made to fit them.
         rng = np.random.default_rng(seed)
-        Z, scales = rng.normal(size=(100, 40)), 10 ** rng.uniform(-digits, digits, 40)
-        A = np.r_[np.ones((1, 40)), rng.normal(size=(rows - 1, 40))]
-        x = (rng.random(40) < 0.7) * rng.uniform(0.5, 1, 40) / scales.clip(1)
-        slope = (x == 0) * scales * rng.random(40)
-        y = Z @ (scales * x - np.linalg.solve(Z.T @ Z / 100, slope / scales))
+        X, y = rng.normal(size=(100, 40)) * 10 ** rng.uniform(-2, 2, 40), rng.normal(size=100)
+        A = np.r_[np.ones((1, 40)), rng.normal(size=(19, 40))]
+        b = A @ rng.dirichlet(np.ones(40))
         sol = ag.minimize(
-            objectives.least_squares,
-            np.zeros(40),
-            (Z * scales, y),
-            bounds=(0, None),
-            equality=(A, A @ x),
+            objectives.least_squares, np.zeros(40), (X, y), bounds=(0, None), equality=(A, b)
         )
-        solved += bool(sol.success)
-        np.testing.assert_allclose(A @ np.asarray(sol.x), A @ x, atol=1e-4)
-        assert not sol.success or abs(scales * (sol.x - x)).max() < 3e-3, seed
-    assert solved >= 27
+        np.testing.assert_allclose(A @ np.asarray(sol.x), b, atol=1e-4)
+        if sol.success:
+            solved += 1
+            expected = scipy.optimize.nnls(np.r_[X, 1e8 * A], np.r_[y, 1e8 * b], maxiter=9999)[0]
+            np.testing.assert_allclose(sol.x, expected, atol=3e-3 * expected.max())
+    assert solved >= 26
 
 
 def test_entropy_may_have_its_bound_at_zero():

@@ -11,6 +11,7 @@ import scipy.optimize
 from sklearn import linear_model
 
 import accgraal_jax as ag
+from accgraal_jax._src.newton import linearisation
 from examples.benchmarks import objectives
 from examples.benchmarks.problems import table
 from tests.common import CENTRE, STIFFNESS, bowl, regression
@@ -169,15 +170,10 @@ def test_a_custom_prox_fails_where_raw_scales_hide_its_pull(float32):
     assert not all(solved)
 
 
-def test_faint_pulls_at_a_kink_do_not_discredit_a_projections_derivative():
-    for seed in range(20):
-        Z, scales, y = raw_fit(seed, 2.5)
-        fit = functools.partial(
-            ag.minimize, objectives.least_squares, np.zeros(10), (Z * scales, y)
-        )
-        sol = fit(prox=optax.projections.projection_simplex)
-        assert sol.success, seed
-        np.testing.assert_allclose(sol.x, fit(bounds=(0, 2), equality=([1] * 10, 1)).x, atol=1e-5)
+def test_faint_pulls_at_a_kink_do_not_discredit_a_projections_derivative(both_dtypes):
+    project, v = optax.projections.projection_non_negative, jnp.array([1.0] + [1e-12] * 9)
+    assert linearisation.is_right(project, v, project(v))
+    assert not linearisation.is_right(lambda v: jax.lax.stop_gradient(project(v)), v, project(v))
 
 
 @pytest.mark.parametrize(

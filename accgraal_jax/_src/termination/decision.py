@@ -60,11 +60,12 @@ def decide(
     collapsed = recession.has_collapsed(start, point, D) & (converged | ~fell | ~found.steady)
     doubtful = collapsed | stalled | (converged & found.faint)
     # A start high on exponentials collapses too, so the search is kept cheap while x moves.
-    budget = jnp.where(converged | stalled, c.budget(patience.age), found.products)
+    ended = converged | stalled
+    budget = jnp.where(ended, c.budget(patience.age), found.products)
     # A step that leaves the Hessian as it was is not down a tail.
     step = vectors.scale((~found.steady).astype(tol.dtype), vectors.sub(found.end.x, point.x))
     tail = recession.search(
-        problem, start, point, step, curvature, doubtful, converged, budget, 16 * patience.age
+        problem, start, point, step, curvature, doubtful, ended, budget, 16 * patience.age
     )
 
     at_rest = converged | (found.flat & ~fell)

@@ -53,7 +53,7 @@ def search(
     step: Vector,
     curvature: Curvature,
     wanted: Array,
-    converged: Array,
+    ended: Array,
     budget: Array,
     seed: Array,
 ) -> Search:
@@ -69,7 +69,7 @@ def search(
         behind = vectors.add_scaled(point.x, math.log(c.eps(dtype)), step)
         origin = vectors.where(turn == 0, behind, vectors.scale((turn == 1).astype(dtype), start.x))
         products = jnp.where(turn == 0, 0, budget)  # the step has no curved part to take out
-        new = _search_from(origin, problem, point, curvature, converged, products, seed)
+        new = _search_from(origin, problem, point, curvature, ended, products, seed)
         return turn + 1, jax.tree.map(jnp.add, total, new)
 
     def going(carry: tuple[Array, Search]) -> Array:
@@ -88,7 +88,7 @@ def _search_from(
     problem: Problem,
     point: Point,
     curvature: Curvature,
-    converged: Array,
+    ended: Array,
     budget: Array,
     seed: Array,
 ) -> Search:
@@ -118,7 +118,7 @@ def _search_from(
     def look_along(ray: tuple[Vector, Array]) -> tuple[Array, Array]:
         v, rounding = ray
         # High on an exponential a real rise would pass for noise, so x must have come to rest.
-        rests = converged | (flat**0.5 * vectors.norm(mul(v, residual)) < rounding)
+        rests = ended | (flat**0.5 * vectors.norm(mul(v, residual)) < rounding)
         return is_tail(problem, point.x, origin, v, jnp.where(rests, rounding, 0))
 
     found, evaluations = lax.map(look_along, (rays, noise.in_slopes(problem, point, rays, seed)))
