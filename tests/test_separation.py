@@ -1,5 +1,6 @@
 """Tails that several entries run down together, and their neighbours that have a minimiser."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,6 +47,18 @@ def test_a_faint_rise_beyond_an_exponential_is_not_taken_for_rounding(seed, floa
     sol = ag.minimize(generated.objective, case.x0, (case.data,))
     assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
     assert case.error(sol.x) <= 30 * case.tol
+
+
+def test_the_search_for_a_tail_keeps_within_the_bounds():
+    seen, lower, upper = [], np.array([1, 1, 1, 1]), np.array([np.inf, 2, 9, 9])
+
+    def fun(x, ridge):
+        jax.debug.callback(seen.append, x)
+        return jnp.exp(-x[0]) + ridge * x[0] ** 2 + jnp.cosh(x[1] - 3) + jnp.cosh(x[2] - x[3])
+
+    for ridge, status in [(0.0, ag.Status.NO_MINIMISER), (1e-20, ag.Status.SUCCESS)]:
+        assert ag.minimize(fun, [2, 1, 3, 4], (ridge,), bounds=(lower, upper)).status == status
+    assert np.all((lower <= np.array(seen)) & (np.array(seen) <= upper))
 
 
 def test_the_linear_program_heeds_bounds_and_equalities():

@@ -42,6 +42,10 @@ class Problem:
         value, grad = jax.value_and_grad(self.smooth)(x)
         return Point(x=x, value=value, grad=grad)
 
+    def project(self, x: Vector) -> Vector:
+        """Onto the penalty's domain, outside which f is never evaluated."""
+        return x if self.penalty is None else self.penalty.project(x)
+
     def expand(self, x: Vector) -> tuple[Point, Operator]:
         """The evaluation at x, and the product with the Hessian there.
 
@@ -52,7 +56,6 @@ class Problem:
                 lambda x: ((p := self.evaluate(x)).grad, p), x, has_aux=True
             )
         else:
-            project = (lambda x: x) if self.penalty is None else self.penalty.project
             point = self.evaluate(x)
-            H = linearisation.by_differences(lambda x: self.evaluate(project(x)).grad, x)
+            H = linearisation.by_differences(lambda x: self.evaluate(self.project(x)).grad, x)
         return point, lambda v: jax.tree.map(lambda h: jnp.where(jnp.isfinite(h), h, 0), H(v))

@@ -13,7 +13,7 @@ from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.metric import Dense, Metric
 from accgraal_jax._src.newton import linearisation
 from accgraal_jax._src.newton.linearisation import Operator
-from accgraal_jax._src.termination.constants import HELD_ROUNDINGS
+from accgraal_jax._src.termination.constants import HELD_ROUNDINGS, VERTEX
 from accgraal_jax._src.vectors import Vector, divide, mul
 
 
@@ -114,12 +114,13 @@ def _coupled(point: Point, H: Operator, penalty: Coupled, jacobi: Vector) -> New
 
     landing, P = (linearisation.of_custom_prox if penalty.is_custom else jax.linearize)(prox, v)
     r = vectors.random_signs(v, jnp.int32(0))
-    Pr, longest = P(r), jax.tree.map(lambda t: jnp.full_like(t, vectors.largest(own)), own)
-    ignored = jax.tree.map(
-        lambda r, Pr, x, p: (r == Pr) & (x == p), r, Pr, x, penalty.prox(x, longest)
-    )
+    Pr = P(r)
+    # A faint penalty rounds away at a short step, so it must leave x alone at the longest too.
+    far = penalty.prox(x, jax.tree.map(lambda t: jnp.full_like(t, vectors.largest(own)), own))
+    ignored = jax.tree.map(lambda r, Pr, x, far: (r == Pr) & (x == far), r, Pr, x, far)
     steps = jax.tree.map(jnp.where, ignored, own, admitted)
     u = jax.tree.map(jnp.sqrt, steps)
+
     K, free = reduced_hessian(H, P, u)
     b = divide(vectors.sub(landing, x), u)
     # What v lacks of the gradient step, such as a pull that is too small to move x.
@@ -132,7 +133,7 @@ def _coupled(point: Point, H: Operator, penalty: Coupled, jacobi: Vector) -> New
         return end, divide(vectors.sub(moved, end), steps)
 
     # At a vertex P is zero but for rounding, which would pass for a slope on flat ground.
-    moves = vectors.largest(Pr) > jnp.finfo(point.value.dtype).eps ** 0.5
+    moves = vectors.largest(Pr) > jnp.finfo(point.value.dtype).eps ** VERTEX
     rhs = jax.tree.map(lambda r: jnp.where(moves, r, 0), rhs)
     shortfall = jax.tree.map(lambda own, t, Pr: jnp.where(Pr == 0, 1, own / t), own, steps, Pr)
     return NewtonSystem(K, rhs, u, free, b, land, None, vectors.largest(shortfall))

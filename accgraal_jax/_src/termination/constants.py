@@ -35,6 +35,7 @@ PURIFYING = 1 / 4  # while each iteration leaves no more of its curvature than t
 LONG_STEP = 3  # and takes no step this much longer than all before it, which would be along it
 FLAT_ACCURACY = 1e-9  # of the linear solve where f is flat, so that a faint slope stands out
 HELD_ROUNDINGS = 4  # of the gradient; a weaker pull does not release an entry from its limit
+VERTEX = 1 / 2  # of the digits; a prox's derivative that has lost so many leaves nothing free
 NEARLY_FLAT = 0.03  # condition times eps; past it the minimiser does not count as unique
 SAMPLES = 6  # of the slope's noise; one alone can be tiny by chance, or exactly zero
 SAMPLE_MARGIN = 5  # a slope this much above the largest is real, and noise moves x this much less

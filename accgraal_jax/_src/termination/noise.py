@@ -43,8 +43,8 @@ def in_slopes(problem: Problem, point: Point, rays: Vector, seed: Array) -> Arra
 
     def sample(count: Array) -> Array:
         shift = vectors.mul(vectors.random_signs(x, seed + count), x)
-        change = vectors.sub(problem.evaluate(vectors.add_scaled(x, nudge, shift)).grad, point.grad)
-        return abs(jax.vmap(vectors.dot, (0, None))(rays, change))
+        there = problem.evaluate(problem.project(vectors.add_scaled(x, nudge, shift)))
+        return abs(jax.vmap(vectors.dot, (0, None))(rays, vectors.sub(there.grad, point.grad)))
 
     changes = lax.map(sample, jnp.arange(c.SAMPLES, dtype=jnp.int32))
     return jnp.where(jnp.isfinite(changes), changes, 0).max(axis=0)

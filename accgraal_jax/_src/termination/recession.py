@@ -96,7 +96,7 @@ def _search_from(
     H, D, u, metric = curvature
     flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
     travel = _unless_blocked(problem.penalty, vectors.sub(point.x, origin))
-    first, first_H = problem.expand(origin)
+    first, first_H = problem.expand(problem.project(origin))
 
     def first_scaling(u: Vector) -> Vector:
         """Jacobi's at the origin, in which a collapsed entry is flat."""

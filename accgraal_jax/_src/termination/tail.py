@@ -34,8 +34,7 @@ def is_tail(
     reach = c.FAR * jnp.maximum(1, vectors.ratio(vectors.largest(x), vectors.largest(v), 1.0))
 
     def descent(t: Array) -> Array:
-        z = vectors.add_scaled(base, t, v)
-        there = problem.evaluate(z if penalty is None else penalty.project(z))
+        there = problem.evaluate(problem.project(vectors.add_scaled(base, t, v)))
         return jnp.where(there.value == jnp.inf, -jnp.inf, -vectors.dot(v, there.grad))
 
     def level(behind: Array) -> Array:

@@ -35,8 +35,7 @@ def is_unbounded(
         return (least < fall) & (fall < faintest * distance)
 
     def look(t: Array) -> tuple[Array, Array, Array]:
-        x = vectors.add_scaled(end.x, t, travel)
-        x = x if penalty is None else penalty.project(x)
+        x = problem.project(vectors.add_scaled(end.x, t, travel))
         value = problem.smooth(x) + (0.0 if penalty is None else penalty.value(x))
         moved = vectors.sub(x, end.x)
         return value, vectors.dot(moved, vectors.mul(D, moved)), vectors.largest(moved)
