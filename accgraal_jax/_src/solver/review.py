@@ -51,9 +51,14 @@ class Review:
         """Whether the round made progress: in F's values, by its gradients, or in the residual."""
         state, eps = run.walk.state, c.eps(run.energy.dtype)
         value, residual = state.best.value + state.penalty_value, state.safeguard.record
-        scaled = vectors.norm(vectors.mul(run.scaling, self.method.subgradient(state.best)))
+        G = self.method.subgradient(state.best)
+        # Where f is nearly linear a Jacobi step promises far too much, so it is cut to x's length.
+        promised = jnp.minimum(
+            vectors.norm(vectors.mul(run.scaling, G)) ** 2,
+            vectors.norm1(G) * vectors.largest(state.best.x),
+        )
         measured = (run.energy > 0) & (not isinstance(self.problem.penalty, Coupled))
-        least = jnp.where(measured, eps**c.LEAST_FALL * scaled**2, 0)
+        least = jnp.where(measured, eps**c.LEAST_FALL * promised, 0)
         fell = (
             (value < run.value - least - c.VALUE_ROUNDINGS * self.problem.value_eps * abs(value))
             | (run.walk.fall > least + eps * run.energy + c.FALL_ROUNDINGS * eps**2 * abs(value))
