@@ -80,7 +80,7 @@ def test_a_level_of_zero_counts_from_a_start_high_on_the_exponentials(float32):
 
 def test_a_high_exponential_does_not_hide_the_rise_beyond_a_low_one(float32):
     fun = lambda x, centre: jnp.sum(jnp.exp(x - centre) - (x - centre))
-    for seed in range(300):
+    for seed in [*range(300), 1133, 1419, 2525]:  # the last are thrown far onto linear ground
         rng = np.random.default_rng(seed)
         centre, offset = rng.normal(size=(2, 20))
         offset[:4] = rng.uniform(-60, 60, 4)

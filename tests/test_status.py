@@ -123,7 +123,7 @@ def test_exponentials_that_fall_at_different_rates_are_not_taken_for_a_tail(x64)
             jax.lax.switch(which, [jnp.cosh, lambda z: jnp.exp(z) - z], Q @ (x - centre))
         )
 
-    for seed in range(36):
+    for seed in [*range(36), 113, 153]:  # on the last, Accelerated GRAAL follows an overshoot
         rng = np.random.default_rng(seed)
         centre, offset = rng.normal(size=(2, 300))
         offset[:4] = rng.uniform(-60, 60, 4)

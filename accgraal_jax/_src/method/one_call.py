@@ -143,7 +143,9 @@ class OneCall:
             state.metric, state.trust, move, ends, seen, outcome.accepted, on_face, noise
         )
         # Should the safeguard call for an epoch, it starts here with a step size that suits f.
+        # A refused move may have measured the curvature far from x̄.
         eta = bounded(jnp.fmin(seen.lam, segment.opening_step(seen.x_norm, new.residual)))
+        eta = jnp.where(outcome.accepted, eta, state.epoch.eta)
         epoch = state.epoch.replace(eta=eta, H=jnp.zeros_like(eta))
         guard = state.safeguard.observe(new.residual, True)
         return new.replace(metric=metric, trust=trust, epoch=epoch, safeguard=guard), outcome

@@ -103,5 +103,5 @@ def _follow(
 
     size = vectors.largest(vectors.divide(landing.end.x, here.scaling))
     far = c.FAR * c.runaway(size.dtype) / vectors.largest(vectors.mul(here.scaling, d))
-    start = c.eps(size.dtype) ** 0.5 * size, far, (landing.end, landing.xi)
+    start = c.eps(size.dtype) * size, far, (landing.end, landing.xi)
     return lax.fori_loop(0 * looks, looks, look, start)[2]
