@@ -48,9 +48,10 @@ def squared_hinge(w: Array, A: Array, _: Array) -> Array:
 
 def separates(A: np.ndarray, lower: np.ndarray, upper: np.ndarray, E: np.ndarray) -> bool:
     """Whether some v within the bounds, with Ev = 0, widens one margin and narrows none."""
-    widest = optimize.linprog(
-        -A.sum(axis=0), -A, np.zeros(len(A)), E, np.zeros(len(E)), np.c_[lower, upper]
-    )
+    program = -A.sum(axis=0), -A, np.zeros(len(A)), E, np.zeros(len(E)), np.c_[lower, upper]
+    widest = optimize.linprog(*program)
+    if not widest.success:  # the simplex method can break down on the tiny values of a spline
+        widest = optimize.linprog(*program, method="highs-ipm", options={"presolve": False})
     return bool(-widest.fun > 1e-6)
 
 
