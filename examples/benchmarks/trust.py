@@ -139,7 +139,7 @@ def tally_separation(seeds: range) -> collections.Counter[tuple[str, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000)
-    parser.add_argument("--first-seed", type=int, default=390_000, help="lower ones were tuned on")
+    parser.add_argument("--first-seed", type=int, default=370_000, help="lower ones were tuned on")
     parser.add_argument("--tol", type=float, help="by default 1e-6 in float64 and 3e-4 in float32")
     parser.add_argument("--solvers", nargs="+", default=list(SOLVERS), choices=SOLVERS)
     parser.add_argument("--everyday", action="store_true", help="our defaults on everyday models")
