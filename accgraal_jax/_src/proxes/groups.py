@@ -38,8 +38,10 @@ def group_lasso(spec: specs.GroupLasso, layout: Layout) -> Coupled:
     strength = over_groups(jax.ops.segment_max, layout.pack_prefix(spec.strength, 0.0, "prox"))
 
     def value(x: Vector) -> Array:
+        size = lax.stop_gradient(vectors.largest(x))
+        y = jax.tree.map(lambda x: vectors.ratio(x, size, 0.0), x)  # x's squares may overflow
         return vectors.sums(
-            lambda w, x, norm: (w * x * vectors.ratio(x, norm, 0.0),), strength, x, norms(x)
+            lambda w, x, y, norm: (w * x * vectors.ratio(y, norm, 0.0),), strength, x, y, norms(y)
         )[0]
 
     def prox(v: Vector, steps: Vector) -> Vector:

@@ -20,7 +20,6 @@ from accgraal_jax._src.solver.schedule import Run, Schedule
 from accgraal_jax._src.solver.solution import History, Step
 from accgraal_jax._src.solver.steps import Stepper, Walk
 from accgraal_jax._src.states import VERSION, Patience, SolverState
-from accgraal_jax._src.termination import constants
 from accgraal_jax._src.termination.status import RUNNING, Status
 from accgraal_jax._src.vectors import Vector
 
@@ -144,8 +143,7 @@ class Loop:
         return only_if(over, lambda run: self.review.end_round(run, short), new)
 
     def _status_by_steps(self, walk: Walk) -> Array:
-        runaway = jnp.minimum(walk.x_norm, walk.s_norm) > constants.runaway(walk.fall.dtype)
-        status = jnp.where(runaway & (walk.fall > 0), Status.NO_MINIMISER, RUNNING)
+        status = jnp.where(walk.runs_away, Status.NO_MINIMISER, RUNNING)
         if self.gtol is not None and walk.grad_norm is not None:
             status = jnp.where(walk.grad_norm <= self.gtol, Status.SMALL_GRADIENT, status)
         return status.astype(jnp.int32)

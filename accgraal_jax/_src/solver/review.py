@@ -124,13 +124,14 @@ class Review:
         # The proved rate needs other steps to keep up with them; each counts as two, with its look.
         spare = run.skipped < c.SHORTEST_ROUND + walk.steps - 2 * run.skipped
         works = outcome.accepted & (close | found.contracts) & spare
+        taken = steps.take(walk, state, outcome, Step.NEWTON)
         tested = run._replace(
-            walk=steps.take(walk, state, outcome, Step.NEWTON),
+            walk=taken,
             awaits_test=jnp.zeros_like(fell),
             earliest=walk.steps + pause,
             skips=works,
             skipped=jnp.where(works, run.skipped + 1, run.skipped),
-            status=status,
+            status=jnp.where(taken.runs_away, jnp.int32(Status.NO_MINIMISER), status),
             error=found.error,
             unique=found.unique,
             patience=patience.replace(age=run.patience.age),

@@ -14,7 +14,7 @@ from accgraal_jax._src.method.one_call import OneCall, OneCallState, Outcome
 from accgraal_jax._src.method.paper import Paper, PaperState
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver.solution import History, Step
-from accgraal_jax._src.termination.constants import VALUE_ROUNDINGS
+from accgraal_jax._src.termination.constants import VALUE_ROUNDINGS, runaway
 
 PAPER = Paper(paper_constants())
 
@@ -31,6 +31,11 @@ class Walk(NamedTuple):
     x_norm: Array
     grad_norm: Array | None  # kept only for `gtol` and the history
     history: History | None
+
+    @property
+    def runs_away(self) -> Array:
+        """Whether F has fallen in this round, and x and its last step are beyond all measure."""
+        return (jnp.minimum(self.x_norm, self.s_norm) > runaway(self.fall.dtype)) & (self.fall > 0)
 
 
 @dataclass(frozen=True)
