@@ -35,7 +35,8 @@ class Walk(NamedTuple):
     @property
     def runs_away(self) -> Array:
         """Whether F has fallen in this round, and x and its last step are beyond all measure."""
-        return (jnp.minimum(self.x_norm, self.s_norm) > runaway(self.fall.dtype)) & (self.fall > 0)
+        longest = runaway(self.fall.dtype) / 4  # a little further, the next step would overflow
+        return (jnp.minimum(self.x_norm, self.s_norm) > longest) & (self.fall > 0)
 
 
 @dataclass(frozen=True)
