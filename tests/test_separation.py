@@ -21,7 +21,7 @@ from examples.benchmarks import generated, objectives, separation
         (["projection"], 1),
     ],
 )
-def test_the_status_agrees_with_a_linear_program(kinds, first):
+def test_the_status_agrees_with_stiemkes_lemma(kinds, first):
     wrong = []
     for kind in kinds:
         for seed in range(first, 200, 2):
@@ -39,6 +39,17 @@ def test_a_narrow_cone_of_recession_is_found_along_the_newton_step(monkeypatch):
     found = [status == ag.Status.NO_MINIMISER for _, is_separated, status in fits if is_separated]
     assert len(found) > 50 and np.mean(found) > 0.92
     assert all(fit.is_separated for fit in fits if fit.status == ag.Status.NO_MINIMISER)
+
+
+@pytest.mark.parametrize(("kind", "seed"), [("L1", 427175), ("projection", 427839)])
+def test_slope_that_a_rounded_ray_borrows_is_no_rise(kind, seed):
+    assert separation.fit(kind, seed)[1:] == (True, ag.Status.NO_MINIMISER)
+
+
+def test_one_entry_recedes_among_collapsed_entries_that_cannot(monkeypatch):
+    monkeypatch.setattr(separation, "DESIGNS", {"splines": 1.0})
+    for seed in [430210, 430216, 430548]:
+        assert separation.fit("logistic", seed)[1:] == (True, ag.Status.NO_MINIMISER), seed
 
 
 @pytest.mark.parametrize("seed", [12262, 13098])
@@ -61,12 +72,13 @@ def test_the_search_for_a_tail_keeps_within_the_bounds():
     assert np.all((lower <= np.array(seen)) & (np.array(seen) <= upper))
 
 
-def test_the_linear_program_heeds_bounds_and_equalities():
+def test_the_reference_heeds_bounds_equalities_and_small_values():
     A, free, E = np.array([[1.0, -1]]), np.ones(2), np.zeros((1, 2))
     assert separation.separates(A, -free, free, E)
     assert not separation.separates(np.r_[A, -A], -free, free, E)
     assert not separation.separates(A, [-1, 0], [0, 1], E)
     assert not separation.separates(A, -free, free, A)
+    assert not separation.separates(np.r_[A, -1e-8 * A], -free, free, E)
 
 
 def test_a_level_of_zero_counts_from_a_start_high_on_the_exponentials(float32):

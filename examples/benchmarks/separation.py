@@ -1,7 +1,7 @@
 """Classifiers with three rows to each unknown, of which about two in five are separated by chance.
 
-Levels and players then run off in groups, at different rates. A linear program says which fits
-have a minimiser.
+Levels and players then run off in groups, at different rates. Nonnegative least squares says which
+fits have a minimiser.
 """
 
 from typing import Any, NamedTuple
@@ -47,12 +47,16 @@ def squared_hinge(w: Array, A: Array, _: Array) -> Array:
 
 
 def separates(A: np.ndarray, lower: np.ndarray, upper: np.ndarray, E: np.ndarray) -> bool:
-    """Whether some v within the bounds, with Ev = 0, widens one margin and narrows none."""
-    program = -A.sum(axis=0), -A, np.zeros(len(A)), E, np.zeros(len(E)), np.c_[lower, upper]
-    widest = optimize.linprog(*program)
-    if not widest.success:  # the simplex method can break down on the tiny values of a spline
-        widest = optimize.linprog(*program, method="highs-ipm", options={"presolve": False})
-    return bool(-widest.fun > 1e-6)
+    """Whether some v within the bounds, with Ev = 0, widens one margin and narrows none.
+
+    By Stiemke's lemma there is none just if weights of 1 or more balance the rows against the
+    constraints. A linear program's tolerance would overlook a spline's small values.
+    """
+    units = np.eye(A.shape[1])
+    rows = np.r_[A, units[np.equal(lower, 0)], -units[np.equal(upper, 0)], E, -E]
+    M = np.r_[rows.T, 1e-14 * np.eye(len(rows))]  # or huge weights would balance by rounding
+    b = np.r_[-A.sum(axis=0), np.zeros(len(rows))]
+    return bool(np.linalg.norm(M @ optimize.nnls(M, b, maxiter=10_000)[0] - b) > 1e-4)
 
 
 def fit(kind: str, seed: int) -> Fit:

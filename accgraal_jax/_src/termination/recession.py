@@ -94,7 +94,7 @@ def _search_from(
 ) -> Search:
     """Along the flat part of the way travelled, and along its collapsed entries, which is exact."""
     H, D, u, metric = curvature
-    flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
+    eps, flat = c.eps(point.value.dtype), c.flat_curvature(point.value.dtype, problem.has_hessian)
     travel = _unless_blocked(problem.penalty, vectors.sub(point.x, origin))
     first, first_H = problem.expand(problem.project(origin))
 
@@ -109,21 +109,50 @@ def _search_from(
     here = system.at(point, H, problem.penalty, u)
     flat_part, products = _flat_part(here, metric, travel, first.grad, flat, budget)
 
-    def both(travel: Array, flat_part: Array, D: Array, u: Array) -> Array:
-        return jnp.stack([jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0), flat_part])
+    def if_collapsed(travel: Array, D: Array, u: Array) -> Array:
+        return jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0)
 
-    rays = jax.tree.map(both, travel, _unless_blocked(problem.penalty, flat_part), D, u)
+    entries, looks = _unopposed(problem, point.x, jax.tree.map(if_collapsed, travel, D, u), first)
+    flat_part = _unless_blocked(problem.penalty, flat_part)
+    rays = jax.tree.map(lambda *rays: jnp.stack(rays), entries, flat_part)
     residual = divide(here.rhs, here.scaling)
 
     def look_along(ray: tuple[Vector, Array]) -> tuple[Array, Array]:
         v, rounding = ray
+        # The ray is rounded too, and so borrows slope from the entries that it moves.
+        moved = jax.tree.map(lambda v, r: jnp.where(v == 0, 0, r), v, here.rhs)
+        borrowed = eps * largest(divide(v, here.scaling)) * vectors.norm1(moved)
         # High on an exponential a real rise would pass for noise, so x must have come to rest.
         rests = ended | (flat**0.5 * vectors.norm(mul(v, residual)) < rounding)
-        return is_tail(problem, point.x, origin, v, jnp.where(rests, rounding, 0))
+        return is_tail(problem, point.x, origin, v, jnp.where(rests, rounding + borrowed, 0))
 
     found, evaluations = lax.map(look_along, (rays, noise.in_slopes(problem, point, rays, seed)))
     products += jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
-    return Search(jnp.any(found), 1 + c.SAMPLES + jnp.sum(evaluations, dtype=jnp.int32), products)
+    looks += 1 + c.SAMPLES + jnp.sum(evaluations, dtype=jnp.int32)
+    return Search(jnp.any(found), looks, products)
+
+
+def _unopposed(problem: Problem, x: Vector, v: Vector, first: Point) -> tuple[Vector, Array]:
+    """v without the entries that f pulls back far along it, and the evaluations made.
+
+    By convexity, an entry that is a direction of recession by itself is pulled back nowhere.
+    """
+    faint = c.eps(first.value.dtype) ** c.COLLAPSE
+
+    def drop(carry: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
+        v, _, count = carry
+        far = problem.evaluate(problem.project(vectors.add_scaled(x, c.FAR, v)))
+        kept = jax.tree.map(
+            lambda v, g, g0: jnp.where(jnp.sign(v) * g > faint * abs(g0), 0, v),
+            v,
+            far.grad,
+            first.grad,
+        )
+        return kept, largest(vectors.sub(v, kept)) > 0, count + 1
+
+    start = follow((v, largest(v) > 0, jnp.int32(0)), v)
+    v, _, count = lax.while_loop(lambda carry: carry[1], drop, start)
+    return v, count
 
 
 def _flat_part(
