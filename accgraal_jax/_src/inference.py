@@ -8,7 +8,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from accgraal_jax._src.inputs.layout import Layout
-from accgraal_jax._src.newton import hessian
+from accgraal_jax._src.newton import cancellation, hessian
 from accgraal_jax._src.newton.inversion import invert_where_identified
 from accgraal_jax._src.precision import times
 from accgraal_jax._src.solver import arguments, run
@@ -87,9 +87,10 @@ def _covariance(_: None, call: Call) -> Array:
         return hessian.matrix(product, x, problem.work.entrywise)
 
     precision = eps(x.dtype) ** (1 if problem.has_hessian else 2 / 3)
-    return jnp.where(
-        jnp.isfinite(point.value), invert_where_identified(in_basis, x, precision), jnp.nan
-    )
+    cancelled = cancellation.measure(problem, problem.x0)
+    flatten = cancelled._replace(terms=ravel(cancelled.terms)).flatten
+    inverse = invert_where_identified(in_basis, flatten, x, precision)
+    return jnp.where(jnp.isfinite(point.value), inverse, jnp.nan)
 
 
 def _standard_errors(_: None, call: Call) -> Any:

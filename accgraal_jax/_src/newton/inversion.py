@@ -27,17 +27,24 @@ def invert(hessian: Array, scaling: Array) -> Array:
     return precision.times(root.T, root)
 
 
-def invert_where_identified(in_basis: Callable[[Array], Array], like: Array, eps: float) -> Array:
+def invert_where_identified(
+    in_basis: Callable[[Array], Array],
+    flatten: Callable[[Array, Array], Array],
+    like: Array,
+    eps: float,
+) -> Array:
     """NaN in the rows and columns that a flat direction touches.
 
     Every generalised inverse agrees on the rest. `in_basis(T)` is THTᵀ, from products with the
     rows of T, whose precision is `eps`. The Hessian's own entries drown a weak direction, such as
     a raw year's, so it is formed again in a basis that makes it nearly the identity.
+    `flatten` mends the Jacobi scaling where the diagonal is only rounding.
     """
     size = len(like)
     hessian = in_basis(jnp.eye(size, dtype=like.dtype))
     diagonal = jnp.diagonal(hessian)
     scaling = jnp.where(diagonal > 0, lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)), 1)
+    scaling = flatten(scaling, abs(diagonal))
     basis = _eliminate(hessian, scaling, eps)[:, size:]
     again = _eliminate(in_basis(basis * scaling[None, :]), jnp.ones_like(like), eps)
     factor, root = again[:, :size], precision.times(again[:, size:], basis)

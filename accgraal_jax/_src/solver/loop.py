@@ -12,6 +12,7 @@ from accgraal_jax._src.method.one_call import OneCall, OneCallState
 from accgraal_jax._src.method.penalty import Coupled
 from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.metric import Factored, Metric
+from accgraal_jax._src.newton.cancellation import Cancelled
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver import steps
 from accgraal_jax._src.solver.refresh import Refresher
@@ -28,6 +29,7 @@ from accgraal_jax._src.vectors import Vector
 class Loop:
     problem: Problem
     start: Point  # the evaluation at x0, or at a saved state's point
+    cancelled: Cancelled  # there
     metric: Metric  # there
     tol: Array | None  # None for no termination test
     gtol: Array | None
@@ -39,7 +41,7 @@ class Loop:
 
     @property
     def schedule(self) -> Schedule:
-        refresher = Refresher(self.problem, self.method, type(self.metric))
+        refresher = Refresher(self.problem, self.method, type(self.metric), self.cancelled)
         return Schedule(refresher, self.tol, self.gtol)
 
     @property
@@ -97,7 +99,7 @@ class Loop:
             skipped=count,
             short=zero + self.schedule.first_short,
             extra_evals=count + 1,
-            products=count,
+            products=self.cancelled.products if self.review.looks else count,
         )
 
     def save(self, run: Run) -> SolverState:

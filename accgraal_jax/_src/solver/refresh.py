@@ -13,6 +13,7 @@ from accgraal_jax._src.method.one_call import OneCall, OneCallState
 from accgraal_jax._src.method.penalty import Coupled, Penalty, Separable, is_held
 from accgraal_jax._src.metric import Dense, Diagonal, Factored, LimitedMemory, Metric
 from accgraal_jax._src.newton import hessian
+from accgraal_jax._src.newton.cancellation import Cancelled
 from accgraal_jax._src.newton.hessian import Probed
 from accgraal_jax._src.newton.inversion import factorise, invert
 from accgraal_jax._src.newton.linearisation import Operator
@@ -45,6 +46,7 @@ class Refresher:
     problem: Problem
     method: OneCall
     kind: type  # of the metric
+    cancelled: Cancelled  # at the start
 
     @property
     def has_metric(self) -> bool:
@@ -85,11 +87,14 @@ class Refresher:
         problem, x, size = self.problem, state.best.x, vectors.size(state.best.x)
         H, slope = problem.expand(x)[1], self.method.subgradient(state.best)
 
+        def jacobi(D: Vector, last: Vector) -> Vector:
+            return self.cancelled.flatten(hessian.jacobi_scaling(D, x, slope, last), D)
+
         def form(state: OneCallState, u: Vector) -> Look:
             entries = problem.lanes * problem.work.entrywise
             matrix = hessian.matrix(H, state.best.x, entries, is_optional=not self.is_exact)
             D = hessian.diagonal_of(matrix, x)
-            u = hessian.jacobi_scaling(D, x, slope, u)
+            u = jacobi(D, u)
             if self.feeds:
                 return Look(_adopt(state, self._inverse(state, matrix, u)), D, u)
             return Look(_rescale(state, u, problem.penalty), D, u)
@@ -99,7 +104,7 @@ class Refresher:
 
         guess = u if state.metric is None else jax.tree.map(jnp.sqrt, state.metric.diagonal)
         D, probed, products = _diagonal(H, guess, probed, 16 * age + 1)
-        u = hessian.jacobi_scaling(D, x, slope, guess)
+        u = jacobi(D, guess)
         look = Look(_rescale(state, u, problem.penalty), D, u)
         if self.feeds:
             look = only_if(affordable, lambda look: form(look.state, look.scaling), look)

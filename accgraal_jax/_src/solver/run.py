@@ -16,7 +16,7 @@ from accgraal_jax._src.inputs.layout import Layout
 from accgraal_jax._src.inputs.static import combine, partition
 from accgraal_jax._src.method.penalty import ridge
 from accgraal_jax._src.method.segment import Point
-from accgraal_jax._src.newton import linearisation
+from accgraal_jax._src.newton import cancellation, linearisation
 from accgraal_jax._src.newton.hessian import Probed
 from accgraal_jax._src.newton.work import Work
 from accgraal_jax._src.problem import Problem
@@ -125,6 +125,7 @@ def begin(
     loop = Loop(
         problem=problem,
         start=problem.evaluate(x),
+        cancelled=cancellation.measure(problem, x),
         metric=metric,
         tol=tol,
         gtol=None if call.gtol is None else jnp.asarray(call.gtol).astype(dtype),

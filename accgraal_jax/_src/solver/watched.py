@@ -9,6 +9,7 @@ from jax import Array
 
 from accgraal_jax._src.inputs.static import combine, partition
 from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.newton.cancellation import Cancelled
 from accgraal_jax._src.solver import run
 from accgraal_jax._src.solver.arguments import Call, Settings, run_compiled
 from accgraal_jax._src.solver.conclusion import conclude_whole
@@ -44,14 +45,14 @@ def _pose(options: Options, call: Call) -> tuple[Loop, Run]:
     return run.begin(options[0], call._replace(carry=None), options[1], lanes=1)
 
 
-def _begin(options: Options, call: Call) -> tuple[Point, Run, Array]:
+def _begin(options: Options, call: Call) -> tuple[tuple[Point, Cancelled], Run, Array]:
     loop, first = _pose(options, call)
-    return loop.start, first, loop.is_active(first)
+    return (loop.start, loop.cancelled), first, loop.is_active(first)
 
 
 def _advance(options: Options, call: Call) -> tuple[Run, Array]:
-    start, current, steps = call.carry
-    loop = dataclasses.replace(_pose(options, call)[0], start=start)
+    (start, cancelled), current, steps = call.carry
+    loop = dataclasses.replace(_pose(options, call)[0], start=start, cancelled=cancelled)
     current = loop.advance(current, steps)
     return current, loop.is_active(current)
 

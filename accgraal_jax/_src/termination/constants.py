@@ -15,6 +15,11 @@ LOOSEST_TOL = 0.01  # further out, a Newton step is too poor a measure of the er
 UNCOUPLED = 1e-3  # the most that other entries may add to a row of K, if it stands alone
 STANDS_OUT = 4  # times a direction's root mean square; few entries of a spread one are larger
 
+# Entries that f ignores because terms cancel
+
+LEVEL = 20  # times the range of four samples; pure rounding exceeds it about once in 2,000
+LOST = 1 / 2  # of the digits of its terms, by a curvature, whose rounding may all lean one way
+
 # When to test. A round of steps ends when one is so short that the test is likely to pass.
 
 SHORT_BEFORE_NEWTON = 1 / 2  # of √tol; the test's own Newton step then squares the error

@@ -99,10 +99,10 @@ def _search_from(
     first, first_H = problem.expand(problem.project(origin))
 
     def first_scaling(u: Vector) -> Vector:
-        """Jacobi's at the origin, in which a collapsed entry is flat."""
+        """Jacobi's at the origin, in which a collapsed entry is flat. Other flat ones stay so."""
         guess = jax.tree.map(jnp.ones_like, u)
         diagonal = hessian.estimate_diagonal(first_H, guess, seed).diagonal
-        return jax.tree.map(hessian.inverse_root, diagonal, u)
+        return jax.tree.map(lambda D, u: jnp.minimum(hessian.inverse_root(D, u), u), diagonal, u)
 
     collapsed = has_collapsed(first, point, D)
     u = only_if(collapsed, first_scaling, u)
