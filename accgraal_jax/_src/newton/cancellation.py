@@ -13,11 +13,12 @@ from jax import Array, lax
 
 from accgraal_jax._src import vectors
 from accgraal_jax._src.control import follow, only_if
+from accgraal_jax._src.method.segment import Point
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.vectors import Vector
 
-_FACTORS = 1, 0.87, 0.7, 0.57
+_FACTOR = 0.91  # its first powers all round differently
 
 
 class Cancelled(NamedTuple):
@@ -34,35 +35,46 @@ class Cancelled(NamedTuple):
         return jax.tree.map(one, u, D, self.terms)
 
 
-def measure(problem: Problem, x: Vector) -> Cancelled:
-    none = follow(Cancelled(vectors.scale(0.0, x), jnp.int32(0)), x)
+def measure(problem: Problem, point: Point) -> Cancelled:
+    x, eps = point.x, c.eps(point.value.dtype)
     if not problem.has_hessian:  # nor, then, is the gradient's arithmetic in JAX's hands
-        return none
-    dtype, backward = vectors.real_dtype(x), jax.vjp(problem.smooth, x)[1]
-    eps = c.eps(dtype)
-    slopes, noise = _with_rounding(lambda t: backward(t)[0], x)
-    level = jax.tree.map(lambda g, noise: g <= c.LEVEL * noise, slopes, noise)
+        return Cancelled(vectors.scale(0.0, x), jnp.int32(0))
+    backward = jax.vjp(problem.smooth, x)[1]
+    noise, passes = _rounding(lambda t: backward(t)[0], point.grad)
+    level = jax.tree.map(lambda g, noise: abs(g) <= c.LEVEL * noise, point.grad, noise)
 
-    def by_products(_: Cancelled) -> Cancelled:
+    def by_products(carry: tuple[Vector, Cancelled]) -> tuple[Vector, Cancelled]:
         """Row i of Hv is off by about eps·√Tᵢ·S, with S = maxⱼ √Tⱼ|vⱼ|."""
+        x, signs = carry[0], vectors.random_signs(carry[0], jnp.int32(0))
         # A raw year's curvature may be lost too, but its coupling to the others is not.
-        weights = jax.tree.map(lambda level: jnp.where(level, eps**0.5, 1).astype(dtype), level)
-        H, v = problem.expand(x)[1], vectors.mul(weights, vectors.random_signs(x, jnp.int32(0)))
-        rows, noise = _with_rounding(lambda t: H(vectors.scale(t, v)), x)
-        sizes = jax.tree.map(lambda row, noise: jnp.maximum(row, noise / eps), rows, noise)
+        v = jax.tree.map(lambda level, s: jnp.where(level, eps**0.5 * s, s), level, signs)
+        rows = (H := problem.expand(x)[1])(v)
+        noise, products = _rounding(lambda t: H(vectors.scale(t, v)), rows)
+        sizes = jax.tree.map(lambda row, noise: jnp.maximum(abs(row), noise / eps), rows, noise)
         squared = vectors.largest(vectors.mul(sizes, v))
 
         def terms(level: Array, row: Array, size: Array) -> Array:
-            return jnp.where(level & (row <= c.LEVEL * eps * size), size * (size / squared), 0)
+            is_lost = level & (abs(row) < c.NOISE_MARGIN * eps * size)
+            return jnp.where(is_lost, size * (size / squared), 0)
 
-        return Cancelled(jax.tree.map(terms, level, rows, sizes), none.products + 2 * len(_FACTORS))
+        return x, Cancelled(jax.tree.map(terms, level, rows, sizes), passes + 1 + products)
 
     wanted = vectors.sums(lambda _, level: (level,), x, level)[0] > 0
-    return only_if(wanted, by_products, none._replace(products=none.products + len(_FACTORS)))
+    return only_if(wanted, by_products, follow((x, Cancelled(vectors.scale(0.0, x), passes)), x))[1]
 
 
-def _with_rounding(linear: Callable[[Array], Vector], x: Vector) -> tuple[Vector, Vector]:
-    """The magnitudes of linear(1)'s entries, and of their rounding."""
-    factors = follow(jnp.array(_FACTORS, vectors.real_dtype(x)), x)
-    seen = lax.map(lambda t: vectors.scale(1 / t, linear(t)), factors)
-    return jax.tree.map(lambda s: abs(s[0]), seen), jax.tree.map(lambda s: jnp.ptp(s, 0), seen)
+def _rounding(linear: Callable[[Array], Vector], first: Vector) -> tuple[Vector, Array]:
+    """How far linear(t)/t strays from its `first` value, and the samples taken."""
+
+    def sample(carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
+        noise, count = carry
+        t = _FACTOR ** (1 + count).astype(vectors.real_dtype(first))
+        change = vectors.add_scaled(first, -1 / t, linear(t))
+        return jax.tree.map(lambda a, b: jnp.maximum(a, abs(b)), noise, change), count + 1
+
+    def going(carry: tuple[Vector, Array]) -> Array:
+        noise, count = carry
+        doubts = vectors.sums(lambda g, noise: (abs(g) < c.CLEAR * noise,), first, noise)[0]
+        return (count == 0) | ((doubts > 0) & (count < c.SAMPLES))
+
+    return lax.while_loop(going, sample, follow((vectors.scale(0.0, first), jnp.int32(0)), first))

@@ -122,10 +122,11 @@ def begin(
     if tol is not None or call.gtol is None:
         tol = constants.DEFAULT_TOL[jnp.finfo(dtype).bits] if tol is None else tol
         tol = jnp.clip(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny, constants.LOOSEST_TOL)
+    start = problem.evaluate(x)
     loop = Loop(
         problem=problem,
-        start=problem.evaluate(x),
-        cancelled=cancellation.measure(problem, x),
+        start=start,
+        cancelled=cancellation.measure(problem, start),
         metric=metric,
         tol=tol,
         gtol=None if call.gtol is None else jnp.asarray(call.gtol).astype(dtype),

@@ -17,7 +17,8 @@ STANDS_OUT = 4  # times a direction's root mean square; few entries of a spread 
 
 # Entries that f ignores because terms cancel
 
-LEVEL = 20  # times the range of four samples; pure rounding exceeds it about once in 2,000
+LEVEL = 6  # times the largest sample of its rounding; more would take in raw years
+CLEAR = 3000  # times one sample, beyond which no more are drawn; about the odds of a miss
 LOST = 1 / 2  # of the digits of its terms, by a curvature, whose rounding may all lean one way
 
 # When to test. A round of steps ends when one is so short that the test is likely to pass.
