@@ -65,7 +65,7 @@ class Solution(Saved):
         unique: False if that test found f flat at x in some direction, to the dtype's precision.
         num_steps: Steps taken in this call.
         num_evals: Evaluations of `fun` and its gradient in this call.
-        num_hvps: Hessian-vector products made beside those evaluations.
+        num_hvps: Hessian-vector products and backward passes made beside those evaluations.
         state: Pass it as `state=` to continue. None from `sweep`.
         history: A `History`, with `history=True`.
     """
