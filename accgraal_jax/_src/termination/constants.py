@@ -75,7 +75,7 @@ ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 
 # No minimiser
 
-COLLAPSE = 0.55  # the share of its digits that an entry's curvature has lost, if it is in a tail
+COLLAPSE = 0.55  # the share of their digits that an entry's curvature and slope lose in a tail
 FADED = 2 / 3  # and a direction's; a slope can round to zero with 100 roundings of curvature left
 RAY_NUDGE = 8  # roundings of x; what they do to a ray's slope is excused, for each of its lengths
 AHEAD = 3  # times the way travelled, by which a tail's slope has faded
