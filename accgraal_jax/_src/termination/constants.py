@@ -78,6 +78,7 @@ ZERO_NOISE = 1e3  # and within this many times the gradient's noise
 COLLAPSE = 0.55  # the share of their digits that an entry's curvature and slope lose in a tail
 FADED = 2 / 3  # and a direction's; a slope can round to zero with 100 roundings of curvature left
 RAY_NUDGE = 8  # roundings of x; what they do to a ray's slope is excused, for each of its lengths
+RAY_ROUNDINGS = 16  # of its longest entry, by which a solve may leave the ray off the flat
 AHEAD = 3  # times the way travelled, by which a tail's slope has faded
 FAR = 1000  # times that way, or x, within which any exponential has underflowed or turned
 MISMATCH = 10  # a step, slope or gain so much larger than expected shows that f has changed

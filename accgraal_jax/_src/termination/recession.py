@@ -94,7 +94,7 @@ def _search_from(
 ) -> Search:
     """Along the flat part of the way travelled, and along its collapsed entries, which is exact."""
     H, D, u, metric = curvature
-    eps, flat = c.eps(point.value.dtype), c.flat_curvature(point.value.dtype, problem.has_hessian)
+    flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
     travel = _unless_blocked(problem.penalty, vectors.sub(point.x, origin))
     first, first_H = problem.expand(problem.project(origin))
 
@@ -119,17 +119,26 @@ def _search_from(
 
     def look_along(ray: tuple[Vector, Array]) -> tuple[Array, Array]:
         v, rounding = ray
-        # The ray is rounded too, and so borrows slope from the entries that it moves.
-        moved = jax.tree.map(lambda v, r: jnp.where(v == 0, 0, r), v, here.rhs)
-        borrowed = eps * largest(divide(v, here.scaling)) * vectors.norm1(moved)
         # High on an exponential a real rise would pass for noise, so x must have come to rest.
         rests = ended | (flat**0.5 * vectors.norm(mul(v, residual)) < rounding)
-        return is_tail(problem, point.x, origin, v, jnp.where(rests, rounding + borrowed, 0))
+        excuse = jnp.where(rests, rounding + _borrowed_slope(v, here, D), 0)
+        return is_tail(problem, point.x, origin, v, excuse)
 
     found, evaluations = lax.map(look_along, (rays, noise.in_slopes(problem, point, rays, seed)))
     products += jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
     looks += 1 + c.SAMPLES + jnp.sum(evaluations, dtype=jnp.int32)
     return Search(jnp.any(found), looks, products)
+
+
+def _borrowed_slope(v: Vector, here: NewtonSystem, D: Vector) -> Array:
+    """What the ray's own rounding takes from the slope and curvature of the entries it moves."""
+    length = largest(mul(v, jax.tree.map(jnp.sqrt, D)))  # collapsed entries may be huge
+    off = c.RAY_ROUNDINGS * c.eps(length.dtype) * length
+
+    def terms(v: Array, slope: Array, D: Array, u: Array) -> tuple[Array]:
+        return (jnp.where(v == 0, 0, abs(slope) + off * D * u * u),)
+
+    return off * vectors.sums(terms, v, here.rhs, D, here.scaling)[0]
 
 
 def _unopposed(problem: Problem, x: Vector, v: Vector, first: Point) -> tuple[Vector, Array]:
@@ -139,15 +148,13 @@ def _unopposed(problem: Problem, x: Vector, v: Vector, first: Point) -> tuple[Ve
     """
     faint = c.eps(first.value.dtype) ** c.COLLAPSE
 
+    def unless_pulled_back(v: Array, slope: Array, first_slope: Array) -> Array:
+        return jnp.where(jnp.sign(v) * slope > faint * abs(first_slope), 0, v)
+
     def drop(carry: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
         v, _, count = carry
         far = problem.evaluate(problem.project(vectors.add_scaled(x, c.FAR, v)))
-        kept = jax.tree.map(
-            lambda v, g, g0: jnp.where(jnp.sign(v) * g > faint * abs(g0), 0, v),
-            v,
-            far.grad,
-            first.grad,
-        )
+        kept = jax.tree.map(unless_pulled_back, v, far.grad, first.grad)
         return kept, largest(vectors.sub(v, kept)) > 0, count + 1
 
     start = follow((v, largest(v) > 0, jnp.int32(0)), v)
