@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from accgraal_jax._src import vectors
 from accgraal_jax._src.metric import Metric
+from accgraal_jax._src.newton.cancellation import Cancelled
 from accgraal_jax._src.newton.inversion import flat_pivot
 from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.vectors import Vector
@@ -26,6 +27,7 @@ class Curvature(NamedTuple):
     diagonal: Vector
     scaling: Vector  # Jacobi's
     preconditioner: Metric
+    cancelled: Cancelled  # at the start
 
 
 def matrix(H: Operator, x: Vector, entries: float, is_optional: bool = False) -> Array:

@@ -101,7 +101,9 @@ class Review:
         assert tol is not None
         eps, H = c.eps(tol.dtype), self.problem.expand(walk.state.best.x)[1]
         metric = None if isinstance(self.problem.penalty, Coupled) else walk.state.metric
-        curvature = Curvature(H, run.diagonal, run.scaling, metric)
+        curvature = Curvature(
+            H, run.diagonal, run.scaling, metric, self.schedule.refresher.cancelled
+        )
         patience = run.patience.replace(age=run.age)
         status, found, patience, evaluations, products = decide(
             self.problem, self.start, walk.state.best, curvature, tol, patience, fell

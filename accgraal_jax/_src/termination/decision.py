@@ -36,7 +36,7 @@ def decide(
     fell: Array,
 ) -> Decision:
     """`fell` says whether the steps since the last call made progress of their own."""
-    H, D, u, preconditioner = curvature
+    H, D, u, preconditioner, _ = curvature
     # Rounding may be what has stopped progress, and a mean has less of it.
     tested, samples = noise.averaged(problem, point, patience.idle >= c.IDLE_AT_NOISE, patience.age)
     found = estimate(problem, tested, H, u, preconditioner, tol, patience.age, samples > 0)

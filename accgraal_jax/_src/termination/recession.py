@@ -93,16 +93,16 @@ def _search_from(
     seed: Array,
 ) -> Search:
     """Along the flat part of the way travelled, and along its collapsed entries, which is exact."""
-    H, D, u, metric = curvature
+    H, D, u, metric, cancelled = curvature
     flat = c.flat_curvature(point.value.dtype, problem.has_hessian)
     travel = _unless_blocked(problem.penalty, vectors.sub(point.x, origin))
     first, first_H = problem.expand(problem.project(origin))
 
     def first_scaling(u: Vector) -> Vector:
-        """Jacobi's at the origin, in which a collapsed entry is flat. Other flat ones stay so."""
+        """Jacobi's at the origin, in which a collapsed entry is flat."""
         guess = jax.tree.map(jnp.ones_like, u)
         diagonal = hessian.estimate_diagonal(first_H, guess, seed).diagonal
-        return jax.tree.map(lambda D, u: jnp.minimum(hessian.inverse_root(D, u), u), diagonal, u)
+        return cancelled.flatten(jax.tree.map(hessian.inverse_root, diagonal, u), diagonal)
 
     collapsed = has_collapsed(first, point, D)
     u = only_if(collapsed, first_scaling, u)
@@ -136,7 +136,8 @@ def _borrowed_slope(v: Vector, here: NewtonSystem, D: Vector) -> Array:
     off = c.RAY_ROUNDINGS * c.eps(length.dtype) * length
 
     def terms(v: Array, slope: Array, D: Array, u: Array) -> tuple[Array]:
-        return (jnp.where(v == 0, 0, abs(slope) + off * D * u * u),)
+        unit = jnp.minimum(u, lax.rsqrt(D))  # u may be the origin's
+        return (jnp.where(v == 0, 0, abs(slope) * (unit / u) + off * D * unit * unit),)
 
     return off * vectors.sums(terms, v, here.rhs, D, here.scaling)[0]
 
