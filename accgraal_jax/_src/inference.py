@@ -87,7 +87,7 @@ def _covariance(_: None, call: Call) -> Array:
         return hessian.matrix(product, x, problem.work.entrywise)
 
     precision = eps(x.dtype) ** (1 if problem.has_hessian else 2 / 3)
-    cancelled = cancellation.measure(problem, point)
+    cancelled = cancellation.evaluate(problem, problem.x0)[1]
     flatten = cancelled._replace(terms=ravel(cancelled.terms)).flatten
     inverse = invert_where_identified(in_basis, flatten, x, precision)
     return jnp.where(jnp.isfinite(point.value), inverse, jnp.nan)

@@ -35,11 +35,13 @@ class Cancelled(NamedTuple):
         return jax.tree.map(one, u, D, self.terms)
 
 
-def measure(problem: Problem, point: Point) -> Cancelled:
-    x, eps = point.x, c.eps(point.value.dtype)
+def evaluate(problem: Problem, x: Vector) -> tuple[Point, Cancelled]:
+    """The evaluation at x, and what cancels there, from one forward pass."""
+    value, backward = jax.vjp(problem.smooth, x)
+    point = Point(x=x, value=value, grad=backward(jnp.ones_like(value))[0])
     if not problem.has_hessian:  # nor, then, is the gradient's arithmetic in JAX's hands
-        return Cancelled(vectors.scale(0.0, x), jnp.int32(0))
-    backward = jax.vjp(problem.smooth, x)[1]
+        return point, Cancelled(vectors.scale(0.0, x), jnp.int32(0))
+    eps = c.eps(value.dtype)
     noise, passes = _rounding(lambda t: backward(t)[0], point.grad)
     level = jax.tree.map(lambda g, noise: abs(g) <= c.LEVEL * noise, point.grad, noise)
 
@@ -60,7 +62,8 @@ def measure(problem: Problem, point: Point) -> Cancelled:
         return x, Cancelled(jax.tree.map(terms, level, rows, sizes), passes + 1 + products)
 
     wanted = vectors.sums(lambda _, level: (level,), x, level)[0] > 0
-    return only_if(wanted, by_products, follow((x, Cancelled(vectors.scale(0.0, x), passes)), x))[1]
+    none = follow((x, Cancelled(vectors.scale(0.0, x), passes)), x)
+    return point, only_if(wanted, by_products, none)[1]
 
 
 def _rounding(linear: Callable[[Array], Vector], first: Vector) -> tuple[Vector, Array]:

@@ -122,11 +122,11 @@ def begin(
     if tol is not None or call.gtol is None:
         tol = constants.DEFAULT_TOL[jnp.finfo(dtype).bits] if tol is None else tol
         tol = jnp.clip(jnp.asarray(tol).astype(dtype), jnp.finfo(dtype).tiny, constants.LOOSEST_TOL)
-    start = problem.evaluate(x)
+    start, cancelled = cancellation.evaluate(problem, x)
     loop = Loop(
         problem=problem,
         start=start,
-        cancelled=cancellation.measure(problem, start),
+        cancelled=cancelled,
         metric=metric,
         tol=tol,
         gtol=None if call.gtol is None else jnp.asarray(call.gtol).astype(dtype),
