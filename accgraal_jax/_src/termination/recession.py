@@ -107,7 +107,7 @@ def _search_from(
     collapsed = has_collapsed(first, point, D)
     u = only_if(collapsed, first_scaling, u)
     here = system.at(point, H, problem.penalty, u)
-    flat_part, products = _flat_part(here, metric, travel, first.grad, flat, budget)
+    flat_part, products = _flat_part(here, metric, travel, D, first.grad, flat, budget)
 
     def if_collapsed(travel: Array, D: Array, u: Array) -> Array:
         return jnp.where(D * u * u <= flat**c.COLLAPSE, travel, 0)
@@ -130,10 +130,14 @@ def _search_from(
     return Search(jnp.any(found), looks, products)
 
 
+def _rounding_of_ray(v: Vector, D: Vector) -> Array:
+    """In scaled variables. A collapsed entry may be huge, but it adds little to a product."""
+    return c.eps(vectors.real_dtype(v)) * largest(mul(v, jax.tree.map(jnp.sqrt, D)))
+
+
 def _borrowed_slope(v: Vector, here: NewtonSystem, D: Vector) -> Array:
     """What the ray's own rounding takes from the slope and curvature of the entries it moves."""
-    length = largest(mul(v, jax.tree.map(jnp.sqrt, D)))  # collapsed entries may be huge
-    off = c.RAY_ROUNDINGS * c.eps(length.dtype) * length
+    off = c.RAY_ROUNDINGS * _rounding_of_ray(v, D)
 
     def terms(v: Array, slope: Array, D: Array, u: Array) -> tuple[Array]:
         unit = jnp.minimum(u, lax.rsqrt(D))  # u may be the origin's
@@ -164,7 +168,13 @@ def _unopposed(problem: Problem, x: Vector, v: Vector, first: Point) -> tuple[Ve
 
 
 def _flat_part(
-    here: NewtonSystem, metric: Metric, v: Vector, first_slope: Vector, flat: float, budget: Array
+    here: NewtonSystem,
+    metric: Metric,
+    v: Vector,
+    D: Vector,
+    first_slope: Vector,
+    flat: float,
+    budget: Array,
 ) -> tuple[Vector, Array]:
     """What the shortest solution of Kw = Kv leaves out of v, and the products made."""
     way = here.free(divide(v, here.scaling))
@@ -178,7 +188,8 @@ def _flat_part(
         r = mul(moving, r)
         return vectors.where(helps, mul(moving, learned(r)), r)
 
-    weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / (flat * largest(way))), way)
+    enough = flat / c.eps(vectors.real_dtype(v)) * _rounding_of_ray(v, D)
+    weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / enough), way)
     curved = krylov.solve(here.K, M, krylov.Task(M(here.K(way)), weights, budget), flat**c.FADED)
     return mul(here.scaling, here.free(vectors.sub(way, curved.solution))), curved.products + 1
 
