@@ -14,11 +14,10 @@ from jax import Array, lax
 from accgraal_jax._src import vectors
 from accgraal_jax._src.control import follow, only_if
 from accgraal_jax._src.method.segment import Point
+from accgraal_jax._src.newton.linearisation import Operator
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import constants as c
 from accgraal_jax._src.vectors import Vector
-
-_FACTOR = 0.91  # its first powers all round differently
 
 
 class Cancelled(NamedTuple):
@@ -47,10 +46,9 @@ def evaluate(problem: Problem, x: Vector) -> tuple[Point, Cancelled]:
 
     def by_products(carry: tuple[Vector, Cancelled]) -> tuple[Vector, Cancelled]:
         """Row i of Hv is off by about eps·√Tᵢ·S, with S = maxⱼ √Tⱼ|vⱼ|."""
-        x, signs = carry[0], vectors.random_signs(carry[0], jnp.int32(0))
-        # A raw year's curvature may be lost too, but its coupling to the others is not.
-        v = jax.tree.map(lambda level, s: jnp.where(level, eps**0.5 * s, s), level, signs)
-        rows = (H := problem.expand(x)[1])(v)
+        x = carry[0]
+        H = problem.expand(x)[1]
+        v, rows = _strongest_coupling(H, level, x)
         noise, products = _rounding(lambda t: H(vectors.scale(t, v)), rows)
         sizes = jax.tree.map(lambda row, noise: jnp.maximum(abs(row), noise / eps), rows, noise)
         squared = vectors.largest(vectors.mul(sizes, v))
@@ -59,11 +57,28 @@ def evaluate(problem: Problem, x: Vector) -> tuple[Point, Cancelled]:
             is_lost = level & (abs(row) < c.NOISE_MARGIN * eps * size)
             return jnp.where(is_lost, size * (size / squared), 0)
 
-        return x, Cancelled(jax.tree.map(terms, level, rows, sizes), passes + 1 + products)
+        return x, Cancelled(jax.tree.map(terms, level, rows, sizes), passes + 2 + products)
 
     wanted = vectors.sums(lambda _, level: (level,), x, level)[0] > 0
     none = follow((x, Cancelled(vectors.scale(0.0, x), passes)), x)
     return point, only_if(wanted, by_products, none)[1]
+
+
+def _strongest_coupling(H: Operator, level: Vector, like: Vector) -> tuple[Vector, Vector]:
+    """v and Hv, where the other entries of v all pull one way on the `level` ones.
+
+    A raw year's curvature may be lost too, but its coupling to the others is not. A first product,
+    with the others at zero, shows the signs.
+    """
+    faint = c.eps(vectors.real_dtype(like)) ** 0.5
+    own = vectors.scale(faint, vectors.random_signs(like, jnp.int32(0)))
+
+    def turn(count: Array, carry: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+        others = jax.tree.map(lambda row: jnp.copysign(count.astype(row.dtype), row), carry[1])
+        v = jax.tree.map(jnp.where, level, own, others)
+        return v, H(v)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(2), turn, follow((own, own), like))
 
 
 def _rounding(linear: Callable[[Array], Vector], first: Vector) -> tuple[Vector, Array]:
@@ -71,7 +86,7 @@ def _rounding(linear: Callable[[Array], Vector], first: Vector) -> tuple[Vector,
 
     def sample(carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
         noise, count = carry
-        t = _FACTOR ** (1 + count).astype(vectors.real_dtype(first))
+        t = c.RESCALING ** (1 + count).astype(vectors.real_dtype(first))
         change = vectors.add_scaled(first, -1 / t, linear(t))
         return jax.tree.map(lambda a, b: jnp.maximum(a, abs(b)), noise, change), count + 1
 

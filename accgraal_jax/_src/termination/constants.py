@@ -17,6 +17,7 @@ STANDS_OUT = 4  # times a direction's root mean square; few entries of a spread 
 
 # Entries that f ignores because terms cancel
 
+RESCALING = 0.91  # of f, to sample its rounding; the first powers all round differently
 LEVEL = 6  # times the largest sample of its rounding; more would take in raw years
 CLEAR = 3000  # times one sample, beyond which no more are drawn; about the odds of a miss
 LOST = 1 / 2  # of the digits of its terms, by a curvature, whose rounding may all lean one way
@@ -48,7 +49,6 @@ SAMPLE_MARGIN = 5  # a slope this much above the largest is real, and noise move
 NUDGE = 1 / 4  # of √eps, relative to x: even long sums round afresh, and f is still quadratic
 FLAT_NUDGE = 16  # roundings of x, where f is flat: more would add to the noise
 AVERAGED = 64  # gradients, once progress has stopped; their mean has an eighth of the noise
-QUIETER = 4  # and counts for only so much, since rounding that x does not change stays in it
 STRETCH = 5  # times tol, by which an entry of faint curvature is moved to see its gradient follow
 DEPARTURE = 1 / 2  # of the distance by which it does not follow; x lies that far off on average
 FOLLOWED = 0.01  # the share of a flat direction's slope at which a search along it ends

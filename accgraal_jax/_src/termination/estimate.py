@@ -152,7 +152,8 @@ def estimate(
     )
     error = jnp.maximum(length(second, landing.offset, weights), ratio(squared, reach, 0.0))
     taken = length(first, here.offset, loose)
-    error = jnp.where(is_averaged, jnp.maximum(error / c.QUIETER, c.HESSIAN_DRIFT * taken), error)
+    quieter = jnp.maximum(error / c.AVERAGED**0.5, c.HESSIAN_DRIFT * taken)
+    error = jnp.where(is_averaged, quieter, error)
     step = jnp.maximum(taken, length(second, landing.offset, loose))
     step = jnp.maximum(step, largest(mul(loose, weak.step)))
     near = (jnp.minimum(error, step) <= tol) | is_averaged
