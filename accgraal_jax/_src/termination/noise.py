@@ -78,7 +78,7 @@ def in_faint_entries(
     most = c.MOST_NOISE * c.eps(tol.dtype) * (span**2 + abs(end.value))
 
     def measure(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        stretch, hidden, evaluations = c.STRETCH * carry[0], *carry[1:]
+        stretch, hidden, evaluations = carry
 
         def move(u: Array, w: Array) -> Array:
             return jnp.where(w * span > least, stretch * u / w, 0)
@@ -98,16 +98,17 @@ def in_faint_entries(
 
         seen = lax.map(sample, jnp.arange(-1, 2).astype(tol.dtype))
         off = c.DEPARTURE * vectors.largest(jax.tree.map(departure, *seen, v, u, weights))
-        return stretch, jnp.maximum(hidden, off), evaluations + 3
+        return c.FURTHER * stretch, jnp.maximum(hidden, off), evaluations + 3
 
     def going(carry: tuple[Array, Array, Array]) -> Array:
         stretch, hidden, evaluations = carry
-        lags = (c.STRETCH * hidden > stretch) & (stretch < c.LOOSEST_TOL)
+        lags = (hidden > c.LAG * stretch) & (stretch < c.STRETCH * c.LOOSEST_TOL)
         return wanted & ((evaluations == 0) | lags)
 
     wanted &= vectors.largest(weights) * span > least
     wanted &= span > tol * vectors.largest(vectors.divide(problem.x0, u))  # at zero, all is noise
-    return lax.while_loop(going, measure, follow((tol, none, jnp.int32(0)), (x, wanted)))[1:]
+    start = follow((c.STRETCH * tol, none, jnp.int32(0)), (x, wanted))
+    return lax.while_loop(going, measure, start)[1:]
 
 
 def averaged(problem: Problem, point: Point, wanted: Array, seed: Array) -> tuple[Point, Array]:
