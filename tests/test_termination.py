@@ -126,7 +126,7 @@ def test_the_error_scale_follows_the_units():
 )
 def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expected):
     problem, x = problem_of(lambda x: fun(x[0]), 1), jnp.array([50.0])
-    assert tail.is_tail(problem, x, 0 * x, x, jnp.zeros(()))[0] == expected
+    assert tail.is_tail(problem, x, 0 * x, x, x, jnp.zeros(()))[0] == expected
 
 
 @pytest.mark.parametrize(

@@ -115,16 +115,19 @@ def _search_from(
     entries, looks = _unopposed(problem, point.x, jax.tree.map(if_collapsed, travel, D, u), first)
     flat_part = _unless_blocked(problem.penalty, flat_part)
     rays = jax.tree.map(lambda *rays: jnp.stack(rays), entries, flat_part)
+    # Other entries may have pushed a tail's terms so deep that its own travel never meets them.
+    ways = jax.tree.map(lambda *ways: jnp.stack(ways), travel, flat_part)
     residual = divide(here.rhs, here.scaling)
 
-    def look_along(ray: tuple[Vector, Array]) -> tuple[Array, Array]:
-        v, rounding = ray
+    def look_along(ray: tuple[Vector, Vector, Array]) -> tuple[Array, Array]:
+        way, v, rounding = ray
         # High on an exponential a real rise would pass for noise, so x must have come to rest.
         rests = ended | (flat**0.5 * vectors.norm(mul(v, residual)) < rounding)
         excuse = jnp.where(rests, rounding + _borrowed_slope(v, here, D), 0)
-        return is_tail(problem, point.x, origin, v, excuse)
+        return is_tail(problem, point.x, origin, way, v, excuse)
 
-    found, evaluations = lax.map(look_along, (rays, noise.in_slopes(problem, point, rays, seed)))
+    roundings = noise.in_slopes(problem, point, rays, seed)
+    found, evaluations = lax.map(look_along, (ways, rays, roundings))
     products += jnp.where(collapsed, jnp.int32(hessian.PROBES), 0)
     looks += 1 + c.SAMPLES + jnp.sum(evaluations, dtype=jnp.int32)
     return Search(jnp.any(found), looks, products)

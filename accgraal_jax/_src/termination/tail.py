@@ -16,11 +16,11 @@ from accgraal_jax._src.vectors import Vector
 
 
 def is_tail(
-    problem: Problem, x: Vector, origin: Vector, v: Vector, rounding: Array
+    problem: Problem, x: Vector, origin: Vector, way: Vector, v: Vector, rounding: Array
 ) -> tuple[Array, Array]:
-    """Look along the ray x + tv from about `origin`, where its slope has so much `rounding`.
+    """Follow the slope along v, which has so much `rounding`, up the `way` to x and on along v.
 
-    Also returns the evaluations made.
+    The way starts near `origin`. Also returns the evaluations made.
     """
     penalty, eps = problem.penalty, c.eps(vectors.real_dtype(x))
     wanted = vectors.largest(v) > 0
@@ -30,11 +30,13 @@ def is_tail(
         stays = vectors.norm1(vectors.sub(nearest, far)) <= vectors.norm1(v)
         rise = penalty.value(nearest) - penalty.value(x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(x))
-    base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(x, origin), v))  # x may be huge
+    base = vectors.add_scaled(origin, 1.0, vectors.sub(vectors.sub(x, origin), way))  # x may be huge
     reach = c.FAR * jnp.maximum(1, vectors.ratio(vectors.largest(x), vectors.largest(v), 1.0))
 
     def descent(t: Array) -> Array:
-        there = problem.evaluate(problem.project(vectors.add_scaled(base, t, v)))
+        on_the_way = vectors.add_scaled(base, jnp.minimum(t, 1), way)
+        beyond = vectors.add_scaled(on_the_way, jnp.maximum(t - 1, 0), v)
+        there = problem.evaluate(problem.project(beyond))
         return jnp.where(there.value == jnp.inf, -jnp.inf, -vectors.dot(v, there.grad))
 
     def level(behind: Array) -> Array:
