@@ -5,6 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from accgraal_jax._src.newton.work import Work
+from accgraal_jax._src.problem import Problem
+
 CENTRE = np.array([1.0, -2.0, 3.0, 0.5])
 STIFFNESS = np.array([1.0, 3.0, 10.0, 30.0])
 
@@ -15,6 +18,10 @@ def bowl(x, centre=CENTRE):
 
 def rosenbrock(x):
     return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def problem_of(fun, size):
+    return Problem(fun, None, jnp.zeros(size), 2e-16, Work(0, 0, False), True)
 
 
 def regression(rows, columns, seed=0):

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import accgraal_jax as ag
+from accgraal_jax._src.newton import cancellation
 from examples.benchmarks.everyday import cox
+from tests.common import problem_of
 
 ROWS = 240
 
@@ -103,3 +105,19 @@ def test_a_raw_year_is_not_taken_for_one(float32):
         with jax.enable_x64(True):
             exact = np.asarray(ag.minimize(cox, np.zeros(6), (X - X.mean(0), events)).x)
         assert sol.unique and abs(np.asarray(sol.x) - exact).max() < 1e-3 * abs(exact).max()
+
+
+@jax.jit
+def seem_ignored(X, events):
+    problem = problem_of(lambda w: cox(w, X, events), X.shape[1])
+    return cancellation.evaluate(problem, problem.x0)[1].terms > 0
+
+
+@pytest.mark.parametrize("span", [1, 3, 10])
+def test_a_year_seems_ignored_only_if_it_is_constant(span, float32):
+    rng = np.random.default_rng(span)
+    for _ in range(200):
+        X = np.c_[2024 - rng.integers(span, size=3000), rng.normal(size=(3000, 20))]
+        order = np.argsort(X[:, 1:] @ rng.normal(size=20) / 2 + rng.gumbel(size=3000))
+        ignored = seem_ignored(X[order], 1.0 * (rng.random(3000) < 0.7))
+        assert ignored.tolist() == [span == 1] + 20 * [False]

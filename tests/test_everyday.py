@@ -41,7 +41,7 @@ def test_separation_is_seen_though_the_run_has_gone_far_down_the_tail(seed):
 @pytest.mark.parametrize(
     ("family", "n", "dtype", "seeds"),
     [
-        (everyday._softmax, 20, np.float32, range(70)),
+        (everyday._softmax, 20, np.float32, [*range(70), 378, 387, 883, 1110, 1455, 1521, 1612]),
         (everyday._softmax, 60, np.float64, range(30, 75)),
         (everyday._glm, 20, np.float32, [58]),  # beside a flat direction that x barely moved along
     ],
@@ -82,8 +82,8 @@ def test_rounding_in_an_entry_of_faint_curvature_counts_as_error(float32):
         assert sol.status in (ag.Status.SUCCESS, ag.Status.STALLED)
         assert error < (3e-3 if sol.success else 10 * sol.error)
 
-    fits = [separated_level(seed, 1e-9) for seed in range(100)]
-    assert sum(bool(sol.success and error > 3e-3) for sol, error in fits) <= 4  # 9 if unchecked
+    fits = [separated_level(seed, ridge) for ridge in (1e-9, 3e-10) for seed in range(100)]
+    assert sum(bool(sol.success and error > 3e-3) for sol, error in fits) <= 2
 
 
 def test_transport_to_a_point_that_is_barely_coupled_is_solved_or_its_error_is_admitted():

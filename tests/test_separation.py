@@ -41,6 +41,13 @@ def test_a_narrow_cone_of_recession_is_found_along_the_newton_step(monkeypatch):
     assert all(fit.is_separated for fit in fits if fit.status == ag.Status.NO_MINIMISER)
 
 
+def test_an_entry_recedes_though_others_have_pushed_its_rows_out_of_sight(monkeypatch):
+    monkeypatch.setattr(separation, "DESIGNS", {"splines": 1.0})
+    fits = [separation.fit("limited memory", seed) for seed in range(450_000, 451_500, 2)]
+    found = [status == ag.Status.NO_MINIMISER for _, is_separated, status in fits if is_separated]
+    assert len(found) > 150 and np.mean(found) > 0.92
+
+
 @pytest.mark.parametrize(("kind", "seed"), [("L1", 427175), ("projection", 427839)])
 def test_slope_that_a_rounded_ray_borrows_is_no_rise(kind, seed):
     assert separation.fit(kind, seed)[1:] == (True, ag.Status.NO_MINIMISER)

@@ -9,18 +9,13 @@ import optax
 import pytest
 
 from accgraal_jax._src.newton import system
-from accgraal_jax._src.newton.work import Work
-from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.termination import noise, tail
 from accgraal_jax._src.termination.estimate import error_scale, estimate
+from tests.common import problem_of
 
 N, TOL = 8, 1e-6
 Q = np.linalg.qr(np.random.default_rng(0).normal(size=(N, N)))[0]
 ONE = np.ones(N)
-
-
-def problem_of(fun, size=N):
-    return Problem(fun, None, jnp.zeros(size), 2e-16, Work(0, 0, False), True)
 
 
 @jax.jit
@@ -31,7 +26,7 @@ def examine(x, curvatures, slopes=0 * ONE, barrier=0 * ONE):
         z, room = Q @ (x - 1), jnp.where(barrier > 0, x - 1 + 1e-9, 1)
         return curvatures @ z**2 / 2 + slopes @ z + barrier @ (room - jnp.log(room))
 
-    problem = problem_of(fun)
+    problem = problem_of(fun, N)
     point, H = problem.expand(x)
     u = jnp.diag(jax.hessian(fun)(x)) ** -0.5
     return estimate(problem, point, H, u, None, jnp.asarray(TOL), jnp.int32(0))
@@ -127,6 +122,15 @@ def test_the_error_scale_follows_the_units():
 def test_a_tail_is_told_from_a_hinge_a_far_minimiser_and_level_ground(fun, expected):
     problem, x = problem_of(lambda x: fun(x[0]), 1), jnp.array([50.0])
     assert tail.is_tail(problem, x, 0 * x, x, x, jnp.zeros(()))[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"), [(jax.nn.softplus, True), (lambda z: jnp.maximum(1 + z, 0) ** 2, False)]
+)
+def test_a_tail_is_seen_though_another_entry_has_done_the_travelling(loss, expected):
+    problem = problem_of(lambda x: loss(-x[0] - x[1]) + (x[0] - 1000) ** 2, 2)
+    x, v = jnp.array([1000.0, 1]), jnp.array([0.0, 1])
+    assert tail.is_tail(problem, x, 0 * x, x, v, jnp.zeros(()))[0] == expected
 
 
 @pytest.mark.parametrize(

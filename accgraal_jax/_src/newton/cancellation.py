@@ -93,6 +93,6 @@ def _rounding(linear: Callable[[Array], Vector], first: Vector) -> tuple[Vector,
     def going(carry: tuple[Vector, Array]) -> Array:
         noise, count = carry
         doubts = vectors.sums(lambda g, noise: (abs(g) < c.CLEAR * noise,), first, noise)[0]
-        return (count == 0) | ((doubts > 0) & (count < c.SAMPLES))
+        return (count < c.LEAST_SAMPLES) | ((doubts > 0) & (count < c.SAMPLES))
 
     return lax.while_loop(going, sample, follow((vectors.scale(0.0, first), jnp.int32(0)), first))

@@ -19,7 +19,8 @@ STANDS_OUT = 4  # times a direction's root mean square; few entries of a spread 
 
 RESCALING = 0.91  # of f, to sample its rounding; the first powers all round differently
 LEVEL = 6  # times the largest sample of its rounding; more would take in raw years
-CLEAR = 3000  # times one sample, beyond which no more are drawn; about the odds of a miss
+LEAST_SAMPLES = 2  # one alone is tiny or zero about once in 3,000 times
+CLEAR = 300  # times those, beyond which no more are drawn
 LOST = 1 / 2  # of the digits of its terms, by a curvature, whose rounding may all lean one way
 
 # When to test. A round of steps ends when one is so short that the test is likely to pass.
