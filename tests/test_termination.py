@@ -146,6 +146,6 @@ def test_a_tail_is_seen_though_another_entry_has_done_the_travelling(loss, expec
 )
 def test_only_a_piecewise_quadratic_is_spared_the_search_for_a_tail(loss, expected):
     def is_spared(A):
-        return problem_of(lambda x: jnp.sum(loss(A @ x))).is_piecewise_quadratic
+        return problem_of(lambda x: jnp.sum(loss(A @ x)), N).is_piecewise_quadratic
 
     assert is_spared(Q) == jax.jit(is_spared)(Q) == expected

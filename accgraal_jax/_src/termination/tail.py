@@ -30,9 +30,8 @@ def is_tail(
         stays = vectors.norm1(vectors.sub(nearest, far)) <= vectors.norm1(v)
         rise = penalty.value(nearest) - penalty.value(x)
         wanted &= stays & (rise <= c.TAIL_SPAN * penalty.value(x))
-    base = vectors.add_scaled(
-        origin, 1.0, vectors.sub(vectors.sub(x, origin), way)
-    )  # x may be huge
+    aside = vectors.sub(vectors.sub(x, origin), way)  # in this order, since x may be huge
+    base = vectors.add_scaled(origin, 1.0, aside)
     reach = c.FAR * jnp.maximum(1, vectors.ratio(vectors.largest(x), vectors.largest(v), 1.0))
 
     def descent(t: Array) -> Array:
