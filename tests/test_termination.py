@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from accgraal_jax._src.newton import system
-from accgraal_jax._src.termination import noise, tail
+from accgraal_jax._src.termination import noise, recession, tail
 from accgraal_jax._src.termination.estimate import error_scale, estimate
 from tests.common import problem_of
 
@@ -149,3 +149,11 @@ def test_only_a_piecewise_quadratic_is_spared_the_search_for_a_tail(loss, expect
         return problem_of(lambda x: jnp.sum(loss(A @ x)), N).is_piecewise_quadratic
 
     assert is_spared(Q) == jax.jit(is_spared)(Q) == expected
+
+
+def test_entries_that_f_pulls_back_are_dropped_in_finitely_many_looks():
+    problem = problem_of(lambda x: jnp.sum(jnp.exp(-x)) + x[1] ** 2, 3)
+    x = jnp.ones(3)
+    v, looks = recession._unopposed(problem, x, jnp.array([1, 1, jnp.nan]), problem.evaluate(x))
+    np.testing.assert_array_equal(v, [1, 0, np.nan])
+    assert looks == 2

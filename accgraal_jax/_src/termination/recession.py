@@ -163,7 +163,8 @@ def _unopposed(problem: Problem, x: Vector, v: Vector, first: Point) -> tuple[Ve
         v, _, count = carry
         far = problem.evaluate(problem.project(vectors.add_scaled(x, c.FAR, v)))
         kept = jax.tree.map(unless_pulled_back, v, far.grad, first.grad)
-        return kept, largest(vectors.sub(v, kept)) > 0, count + 1
+        dropped = vectors.sums(lambda v, kept: ((v != 0) & (kept == 0),), v, kept)[0]
+        return kept, dropped > 0, count + 1
 
     start = follow((v, largest(v) > 0, jnp.int32(0)), v)
     v, _, count = lax.while_loop(lambda carry: carry[1], drop, start)
