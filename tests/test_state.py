@@ -60,6 +60,14 @@ def assert_holds(method, x, metric):
     assert np.all(jax.tree.leaves(x)[0] != 0)
 
 
+def test_a_run_of_quasi_newton_steps_is_resumed_under_a_prox_that_takes_none():
+    common = dict(x0=np.zeros(4), metric="diagonal", gtol=1e-6)
+    state = ag.minimize(valley, max_steps=2, **common).state
+    sol = ag.minimize(valley, state=state, prox=ag.prox.projection(jnp.minimum, 10.0), **common)
+    assert sol.success
+    np.testing.assert_allclose(sol.x, CENTRE, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_short_calls_continue_a_run_with_its_metric_and_momentum(kind):
     whole, sol, steps = solve(kind, 10_000, gtol=1e-7), solve(kind, 5, gtol=1e-7), 5
