@@ -133,14 +133,14 @@ def _search_from(
     return Search(jnp.any(found), looks, products)
 
 
-def _rounding_of_ray(v: Vector, D: Vector) -> Array:
+def _length(v: Vector, D: Vector) -> Array:
     """In scaled variables. A collapsed entry may be huge, but it adds little to a product."""
-    return c.eps(vectors.real_dtype(v)) * largest(mul(v, jax.tree.map(jnp.sqrt, D)))
+    return largest(mul(v, jax.tree.map(jnp.sqrt, D)))
 
 
 def _borrowed_slope(v: Vector, here: NewtonSystem, D: Vector) -> Array:
     """What the ray's own rounding takes from the slope and curvature of the entries it moves."""
-    off = c.RAY_ROUNDINGS * _rounding_of_ray(v, D)
+    off = c.RAY_ROUNDINGS * c.eps(vectors.real_dtype(v)) * _length(v, D)
 
     def terms(v: Array, slope: Array, D: Array, u: Array) -> tuple[Array]:
         unit = jnp.minimum(u, lax.rsqrt(D))  # u may be the origin's
@@ -192,7 +192,7 @@ def _flat_part(
         r = mul(moving, r)
         return vectors.where(helps, mul(moving, learned(r)), r)
 
-    enough = flat / c.eps(vectors.real_dtype(v)) * _rounding_of_ray(v, D)
+    enough = flat * _length(v, D)
     weights = jax.tree.map(lambda w: jnp.full_like(w, 1 / enough), way)
     curved = krylov.solve(here.K, M, krylov.Task(M(here.K(way)), weights, budget), flat**c.FADED)
     return mul(here.scaling, here.free(vectors.sub(way, curved.solution))), curved.products + 1
