@@ -122,6 +122,7 @@ def test_gtol_alone_makes_no_pass_over_host_data_beyond_its_steps():
 
     def on_host(w):
         passes.append(None)
+        w = np.asarray(w)  # JAX's own arithmetic can deadlock in a callback
         return np.mean((X @ w - y) ** 2) / 2, X.T @ (X @ w - y) / 200
 
     call = lambda w: jax.pure_callback(on_host, (w[0], w), w)
