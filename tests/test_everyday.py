@@ -144,7 +144,7 @@ def test_limited_memory_seldom_drifts_on_a_small_transport(float32):
         sol = ag.minimize(objectives.transport, np.zeros(5), args, metric="limited_memory")
         successes += bool(sol.success)
         sizes.append(abs(np.mean(sol.x)))
-    assert np.sum(np.array(sizes) > 10) <= 6  # about one in 700 does
+    assert np.sum(np.array(sizes) > 10) <= 6  # under one in 1,000 does
     assert successes > 360  # in most of the rest, rounding cuts a point off from the others
 
 

@@ -91,13 +91,13 @@ def learn(
 ) -> tuple[Learned, Trust]:
     """The metric and the trust radius after the move between `ends`.
 
-    A slope is rounding if it would gain only `noise` over a move as long as x.
+    `noise` is as much of its slope as may be rounding.
     """
     metric, trust, move, ends, seen = detach((metric, trust, move, ends, seen), seen.is_settling)
     # A move that was far too long says nothing about f near x̄.
     overshot = ~accepted & ~(abs(seen.sy) <= _FAR * abs(seen.slope)) | ~jnp.isfinite(seen.delta_f)
     # Learning from a slope that is rounding swells M along a flat direction, and x drifts.
-    matters = -seen.slope > noise * vectors.ratio(seen.s_norm, seen.x_norm, 1.0)
+    matters = -seen.slope > noise
     usable = ~overshot & matters & (seen.sy > 0) & (seen.lam > 0) & (seen.lam < jnp.inf)
     scale = lax.rsqrt(jnp.where(usable, seen.sy, 1))
 
