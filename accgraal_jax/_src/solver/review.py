@@ -121,12 +121,9 @@ class Review:
             state.trust.radius, jnp.where(outcome.accepted, outcome.seen.s_norm, 0)
         )
         state = state.replace(trust=state.trust.replace(radius=radius))
-        # A costly test is not repeated at once. Cheap Hessians must not wait, though: x may be down
-        # to noise, where steps without them drift.
-        longest = 0 if self.schedule.is_newton else c.SHORTEST_ROUND + patience.age // 2
-        pause = jnp.minimum(found.products // 2, longest)
-        # Newton steps go on while they work. The proved rate needs other steps to keep up with
-        # them; each counts as two, with its look.
+        # Newton steps go on while they work. Otherwise a costly test is not repeated at once.
+        pause = jnp.minimum(found.products // 2, c.SHORTEST_ROUND + patience.age // 2)
+        # The proved rate needs other steps to keep up with them; each counts as two, with its look.
         spare = run.skipped < c.SHORTEST_ROUND + walk.steps - 2 * run.skipped
         works = outcome.accepted & (close | found.contracts) & spare
         taken = steps.take(walk, state, outcome, Step.NEWTON)
