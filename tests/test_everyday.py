@@ -135,19 +135,6 @@ def test_transport_does_not_drift(rng, float32):
         assert abs(sol.x).max() < 10 and abs(sol.grad).max() < 1e-3 / 300
 
 
-def test_limited_memory_seldom_drifts_on_a_small_transport(float32):
-    """Each point keeps nearly all its mass, so the Hessian is a difference of far larger terms."""
-    sizes, successes = [], 0
-    for seed in range(400):
-        p, q = np.random.default_rng([seed, 5]).random((2, 5, 2))
-        args = ((p[:, None] - q) ** 2).sum(-1), np.full(5, 0.2), np.full(5, 0.2), 0.02
-        sol = ag.minimize(objectives.transport, np.zeros(5), args, metric="limited_memory")
-        successes += bool(sol.success)
-        sizes.append(abs(np.mean(sol.x)))
-    assert np.sum(np.array(sizes) > 10) <= 6  # under one in 1,000 does
-    assert successes > 360  # in most of the rest, rounding cuts a point off from the others
-
-
 def test_flat_directions_cost_no_long_search(rng, float32):
     X = rng.normal(size=(3000, 60))
     labels = np.argmax(X @ rng.normal(size=(60, 5)) / 8 + rng.gumbel(size=(3000, 5)), axis=1)

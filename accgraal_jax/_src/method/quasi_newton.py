@@ -14,7 +14,7 @@ from accgraal_jax._src.records import Saved
 from accgraal_jax._src.vectors import Scalar, Vector
 
 # These are heuristics.
-_FAR = 20  # times too long, for a move
+_FAR = 20  # times too long or too short, for a move
 # A zero is released once it pulls, per unit of its L1 strength,
 _ADMISSION = 0.7  # nearly as hard as any entry
 _UNFINISHED = 2  # and clearly harder than those already free
@@ -91,13 +91,17 @@ def learn(
 ) -> tuple[Learned, Trust]:
     """The metric and the trust radius after the move between `ends`.
 
-    `noise` is as much of its slope as may be rounding.
+    A slope is rounding if it would gain only `noise` over a move as long as x.
     """
     metric, trust, move, ends, seen = detach((metric, trust, move, ends, seen), seen.is_settling)
     # A move that was far too long says nothing about f near x̄.
     overshot = ~accepted & ~(abs(seen.sy) <= _FAR * abs(seen.slope)) | ~jnp.isfinite(seen.delta_f)
-    # Learning from a slope that is rounding swells M along a flat direction, and x drifts.
-    matters = -seen.slope > noise
+    # Learning from a move that was far too short, on a slope that is rounding, would drift
+    # along a flat direction. ⟨s, M⁻¹s⟩ is slope²/decrement.
+    stiff = vectors.ratio(seen.slope, move.decrement, 0.0) * seen.slope
+    matters = (-seen.slope > noise * vectors.ratio(seen.s_norm, seen.x_norm, 1.0)) | (
+        stiff < _FAR * seen.sy
+    )
     usable = ~overshot & matters & (seen.sy > 0) & (seen.lam > 0) & (seen.lam < jnp.inf)
     scale = lax.rsqrt(jnp.where(usable, seen.sy, 1))
 
@@ -108,7 +112,6 @@ def learn(
     y = jax.tree.map(change, *(end.grad for end in ends))
     if on_face and not isinstance(metric, Dense):  # then M is for the free entries alone
         y = jax.tree.map(lambda s, y: jnp.where(s == 0, 0, y), s, y)
-    stiff = vectors.ratio(seen.slope, move.decrement, 0.0) * seen.slope  # ⟨s, M⁻¹s⟩
     pair = Secant(
         s=s,
         y=y,

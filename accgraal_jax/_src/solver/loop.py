@@ -83,7 +83,7 @@ class Loop:
             error=zero + jnp.inf,
             unique=zero == 0,
             patience=patience,
-            diagonal=jax.tree.map(jnp.zeros_like, start.x),
+            diagonal=jax.tree.map(jnp.ones_like, start.x),
             scaling=jax.tree.map(jnp.ones_like, start.x),
             probed=None,
             energy=zero,
@@ -135,7 +135,7 @@ class Loop:
             running = (self._status_by_steps(walk) == RUNNING) & (walk.steps < last)
             return running & ~schedule.is_over(run, walk)
 
-        walk = Stepper(self.problem, self.method, run.energy, run.diagonal).run(run.walk, going)
+        walk = Stepper(self.problem, self.method, run.energy).run(run.walk, going)
         extra = (walk.steps - run.walk.steps) * int(walk.paper is not None)
         new = run._replace(
             walk=walk, status=self._status_by_steps(walk), extra_evals=run.extra_evals + extra

@@ -26,7 +26,7 @@ class Run(NamedTuple):
     error: Array
     unique: Array
     patience: Patience
-    diagonal: Vector  # of the Hessian at the last look, or zero
+    diagonal: Vector  # of the Hessian, at the last look
     scaling: Vector  # Jacobi's, then
     probed: Probed | None  # kept only on a path, where the next look may follow from it
     energy: Array  # Σ Hᵢᵢxᵢ² then: the size of the terms that may cancel in f

@@ -15,7 +15,6 @@ from accgraal_jax._src.method.paper import Paper, PaperState
 from accgraal_jax._src.problem import Problem
 from accgraal_jax._src.solver.solution import History, Step
 from accgraal_jax._src.termination.constants import VALUE_ROUNDINGS, runaway
-from accgraal_jax._src.vectors import Vector
 
 PAPER = Paper(paper_constants())
 
@@ -45,7 +44,6 @@ class Stepper:
     problem: Problem
     method: OneCall
     energy: Array  # Σ Hᵢᵢxᵢ², or zero: the size of the terms that may cancel in f
-    diagonal: Vector  # Hᵢᵢ, or zero
 
     def run(self, walk: Walk, going: Callable[[Walk], Array]) -> Walk:
         alternates = self.method.takes_quasi_newton_steps(walk.state.metric)
@@ -67,11 +65,7 @@ class Stepper:
     def _quasi_newton(self, walk: Walk, ceiling: Array) -> Walk:
         query, move = self.method.quasi_newton_query(walk.state)
         point = self.problem.evaluate(query)
-        # Entry i of the gradient has terms of about Hᵢᵢxᵢ, whatever the units of x.
-        (terms,) = vectors.sums(
-            lambda D, x, to: (D * abs(x * (to - x)),), self.diagonal, walk.state.best.x, query
-        )
-        noise = VALUE_ROUNDINGS * self.problem.value_eps * terms
+        noise = VALUE_ROUNDINGS * self.problem.value_eps * self.energy
         stepped = self.method.quasi_newton_step(walk.state, point, move, ceiling, noise)
         return take(walk, *stepped, Step.QUASI_NEWTON)
 
