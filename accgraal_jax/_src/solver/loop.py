@@ -63,7 +63,10 @@ class Loop:
         patience = Patience(age=count, idle=count, error=zero + jnp.inf)
         if saved is not None:
             fresh = state, paper, patience
-            kept = saved.method.replace(metric=self.metric), saved.paper, saved.patience
+            # This call's prox may rule out the quasi-Newton steps that the last one was taking.
+            guard = saved.method.safeguard.hand_over(state.safeguard.accelerated)
+            method = saved.method.replace(metric=self.metric, safeguard=guard)
+            kept = method, saved.paper, saved.patience
             state, paper, patience = vectors.where(self._is_unchanged(saved, state), kept, fresh)
 
         grad_norm = None

@@ -46,19 +46,16 @@ class Stepper:
     energy: Array  # Σ Hᵢᵢxᵢ², or zero: the size of the terms that may cancel in f
 
     def run(self, walk: Walk, going: Callable[[Walk], Array]) -> Walk:
-        alternates = self.method.takes_quasi_newton_steps(walk.state.metric)
-
         def loop(walk: Walk, step: Callable[[Walk, Array], Walk], accelerated: bool) -> Walk:
             def body(walk: Walk) -> Walk:
                 return step(walk, ceiling(self.problem, walk.state, self.energy))
 
             def its_turn(walk: Walk) -> Array:
-                chosen = walk.state.safeguard.accelerated == accelerated
-                return going(walk) & (chosen | (not alternates))
+                return going(walk) & (walk.state.safeguard.accelerated == accelerated)
 
             return lax.while_loop(its_turn, body, walk)
 
-        if alternates:
+        if self.method.takes_quasi_newton_steps(walk.state.metric):
             walk = loop(walk, self._quasi_newton, False)
         return loop(walk, self._accelerated if walk.paper is None else self._paper, True)
 
